@@ -1,0 +1,1 @@
+"""Everything that runs on the user's side: the command, the local hosts, the benchmark."""

@@ -1,0 +1,128 @@
+"""Carpool from Python, with no server."""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from carpool.errors import BadRequest
+
+# The command line imports this package for --help, which must not wait for pydantic.
+if TYPE_CHECKING:
+    from carpool.jobs import Job
+    from carpool.protocol.lmi import LmiDialect
+    from carpool.service import Service
+
+_callers = itertools.count(1)
+
+
+def load(model_id: str | os.PathLike[str] | None = None, **settings: object) -> "Model":
+    """Loads a hub id, a folder or an `s3://` prefix. Raises `SetupError` with the cause."""
+    from carpool.service import Service
+    from carpool.settings import resolve
+
+    if model_id is not None:
+        settings["model_id"] = os.fspath(model_id)
+    return Model(Service.load(resolve(settings, {})))
+
+
+class Model:
+    """A loaded model. Calls from several threads share its batches."""
+
+    def __init__(self, service: "Service") -> None:
+        self._service = service
+        self._lock = threading.Lock()
+
+    def generate(self, inputs: Any, parameters: Any = None, **shared: object) -> Any:
+        """Returns what the HTTP reply would hold.
+
+        `inputs` is a prompt (text or token ids) or a list of them. Keyword arguments apply to
+        every input; `parameters` may add one dict for all, or a list with one dict per input.
+        A bad input in a list gets an error object in its place. If no input can be answered,
+        the first error is raised.
+        """
+        from carpool.protocol.request import request_error
+
+        inputs = list(inputs) if isinstance(inputs, tuple) else inputs
+        is_token_ids = (
+            isinstance(inputs, list) and bool(inputs) and all(type(item) is int for item in inputs)
+        )
+        dialect = self._read([inputs] if is_token_ids else inputs, _merge(parameters, shared))
+        try:
+            self._submit(dialect.jobs, next(_callers))
+            self._wait_for(dialect.jobs)
+        finally:
+            self._cancel(dialect.jobs)
+        if error := request_error(dialect.jobs):
+            raise error
+        return dialect.result(dialect.jobs[0]) if is_token_ids else dialect.whole(dialect.jobs)
+
+    def map(self, inputs: Iterable[Any], **parameters: object) -> Iterator[Any]:
+        """Yields each input's result in order, reading ahead only enough to fill the batch."""
+        source, caller = iter(inputs), next(_callers)
+        rows = self._service.engine.max_rows
+        pending: deque[tuple[LmiDialect, Job]] = deque()
+        try:
+            while True:
+                # One slow input at the head must not leave the batch empty behind it.
+                unfinished = sum(not job.done for _, job in pending)
+                wanted = min(2 * rows - unfinished, 32 * rows - len(pending))
+                for prompt in itertools.islice(source, wanted):
+                    dialect = self._read([prompt], parameters)
+                    pending.append((dialect, dialect.jobs[0]))
+                    self._submit(dialect.jobs, caller)
+                if not pending:
+                    return
+                with self._lock:
+                    self._service.step()
+                while pending and pending[0][1].done:
+                    dialect, job = pending.popleft()
+                    yield dialect.result(job)
+        finally:
+            self._cancel([job for _, job in pending])
+
+    def close(self) -> None:
+        """Stops any worker processes. The model cannot be used afterwards."""
+        with self._lock:
+            self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self, inputs: object, parameters: object) -> "LmiDialect":
+        from carpool.protocol.lmi import LmiDialect
+
+        body = {"inputs": inputs, "parameters": parameters}
+        return LmiDialect(body, self._service.settings.inputs_format)
+
+    def _submit(self, jobs: Sequence["Job"], caller: int) -> None:
+        for index, job in enumerate(jobs):
+            job.caller, job.index = caller, index
+        with self._lock:
+            self._service.submit(jobs, bounded=False)
+
+    def _wait_for(self, jobs: Sequence["Job"]) -> None:
+        for job in jobs:
+            while not job.done:
+                with self._lock:
+                    self._service.step()
+
+    def _cancel(self, jobs: Sequence["Job"]) -> None:
+        with self._lock:
+            for job in jobs:
+                self._service.cancel(job)
+
+
+def _merge(parameters: object, shared: dict[str, object]) -> object:
+    if parameters is None:
+        return shared
+    if isinstance(parameters, dict):
+        return shared | parameters
+    if isinstance(parameters, list | tuple):
+        return [_merge(own, shared) for own in parameters]
+    raise BadRequest("parameters must be a dict, or a list with one dict per input")

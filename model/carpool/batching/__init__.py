@@ -1,0 +1,1 @@
+"""Who runs when, and in which memory. Nothing here imports torch."""

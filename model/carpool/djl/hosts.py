@@ -1,0 +1,144 @@
+"""DJL's two ways of calling `handle()`."""
+
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+
+from djl_python import Input, Output
+
+from carpool.errors import TooBig, Unavailable
+from carpool.jobs import Job
+from carpool.protocol.request import Request
+from carpool.protocol.wire import JSON, RawRequest, Reply
+from carpool.service import Service
+
+_BATCH_KEY = re.compile(r"batch_\d{3}\.")
+_MAX_BATCH = 1000
+# Java closes the link to the worker on an entry above this size.
+_MAX_REPLY_BYTES = int(os.environ.get("MAX_NETTY_BUFFER_SIZE", 20 * 2**20)) - 1024
+
+
+class Host(ABC):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @abstractmethod
+    def begin(self, call: Input) -> None:
+        """Takes note of what the call says as a whole."""
+
+    @abstractmethod
+    def parse(self, items: list[Input]) -> list[Request]:
+        """One request for each item."""
+
+    @abstractmethod
+    def run(self, jobs: list[Job]) -> None: ...
+
+    @abstractmethod
+    def output(self, replies: list[Reply]) -> Output: ...
+
+    def _read(self, item: Input) -> Request:
+        body = item.get_content().get("data") or b""
+        headers = item.get_property("Content-Type"), item.get_property("Accept")
+        return self._service.parse(RawRequest(bytes(body), *headers))
+
+
+class DynamicHost(Host):
+    """Java gathers up to `batch_size` requests, and one call answers them all."""
+
+    _give_up_at = 0.0
+
+    def begin(self, call: Input) -> None:
+        # One predict_timeout kills the server, so stop with a step's time to spare.
+        self._give_up_at = time.monotonic() + 0.9 * self._service.settings.predict_timeout
+        # A lone request's headers arrive as they are, and may claim that it is a batch.
+        size = call.get_properties().get("batch_size", "")
+        is_plausible = size.isdecimal() and 1 < int(size) <= _MAX_BATCH
+        if not is_plausible or not all(map(_BATCH_KEY.match, call.get_content().get_keys())):
+            call.get_properties().pop("batch_size", None)
+
+    def parse(self, items: list[Input]) -> list[Request]:
+        return [self._read(item) for item in items]
+
+    def run(self, jobs: list[Job]) -> None:
+        self._service.submit(jobs)
+        longest_step = 0.0
+        while self._service.busy and (now := time.monotonic()) + longest_step < self._give_up_at:
+            self._service.step()
+            longest_step = max(longest_step, time.monotonic() - now)
+        seconds = self._service.settings.predict_timeout
+        late = Unavailable(f"the input did not finish within predict_timeout ({seconds} s)")
+        for job in jobs:
+            self._service.cancel(job, late)
+
+    def output(self, replies: list[Reply]) -> Output:
+        replies = [_within_size_limit(reply) for reply in replies]
+        output = Output()
+        for index, reply in enumerate(replies):
+            output.add(reply.body, batch_index=index)
+        # A batch has one status and one set of headers, so only a lone request gets its own.
+        types = {reply.content_type for reply in replies}
+        headers = {"Content-Type": types.pop() if len(types) == 1 else JSON}
+        if len(replies) == 1 and (error := replies[0].error):
+            output.set_code(error.code).set_message(str(error))
+            headers = replies[0].headers
+        for name, value in headers.items():
+            output.add_property(name, value)
+        return output
+
+
+class RollingHost(Host):
+    """Java calls in a loop with every open request, oldest first, and gets a frame for each."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._open: list[Request] = []
+
+    def begin(self, call: Input) -> None:
+        if call.get_property("reset_rollingbatch"):  # Java has already ended these requests.
+            for request in self._open:
+                self._drop(request)
+            self._open.clear()
+
+    def parse(self, items: list[Input]) -> list[Request]:
+        # Items have no ids. Those seen before come first, emptied; the rest are new.
+        self._open += [self._read(item) for item in items[len(self._open) :]]
+        return self._open
+
+    def run(self, jobs: list[Job]) -> None:
+        self._service.submit(jobs)
+        self._service.step()
+
+    def output(self, replies: list[Reply]) -> Output:
+        output = Output()
+        still_open = []
+        for index, (request, reply) in enumerate(zip(self._open, replies, strict=True)):
+            reply = _within_size_limit(reply)
+            frame = {"data": reply.body, "last": str(reply.last)}
+            if reply.error:
+                frame |= {"code": str(reply.status), "error": str(reply.error)}
+            output.add(Output.binary_encode(frame), batch_index=index)
+            if reply.body:
+                for name, value in reply.headers.items():
+                    output.add_property(f"batch_{index}_{name}", value)
+            if reply.last:
+                self._drop(request)
+            else:
+                still_open.append(request)
+        self._open = still_open
+        return output
+
+    def _drop(self, request: Request) -> None:
+        for job in request.jobs:
+            self._service.cancel(job)
+
+
+def _within_size_limit(reply: Reply) -> Reply:
+    if len(reply.body.encode()) <= _MAX_REPLY_BYTES:
+        return reply
+    return Reply.refusal(
+        TooBig(
+            f"the reply is over DJL's limit of {_MAX_REPLY_BYTES} bytes (MAX_NETTY_BUFFER_SIZE); "
+            "send fewer inputs at a time"
+        )
+    )

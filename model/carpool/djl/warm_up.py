@@ -1,0 +1,74 @@
+"""Loads the service from the settings in DJL's first call."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from carpool import machine, status
+from carpool.djl.hosts import DynamicHost, Host, RollingHost
+from carpool.errors import SetupError
+from carpool.monitor import Figures
+from carpool.service import Service
+from carpool.settings import ENVIRONMENT_PREFIX, Settings, from_environment, resolve
+
+log = logging.getLogger(__name__)
+
+# Java acts on these before Python starts, so the environment cannot overrule them here.
+_DECIDED_BY_JAVA = (
+    "model_id",
+    "tensor_parallel_degree",
+    "batch_size",
+    "max_rolling_batch_size",
+    "predict_timeout",
+)
+
+
+def start(properties: Mapping[str, object]) -> Host:
+    bundle = Path(str(properties["model_dir"]))
+    settings = _settings(properties, bundle)
+    is_rolling = properties.get("rolling_batch", "disable") != "disable"
+    if is_rolling and settings.batch_size > 1:
+        raise SetupError(
+            "batch_size above 1 asks for dynamic mode; set option.rolling_batch=disable with it"
+        )
+    if is_rolling and settings.max_rolling_batch_size <= settings.max_requests:
+        log.warning(
+            "max_rolling_batch_size (%d) is not above max_requests (%d), so under load requests "
+            "wait in Java instead of getting a quick 429",
+            settings.max_rolling_batch_size,
+            settings.max_requests,
+        )
+    service = Service.load(settings, bundle)
+    service.monitor.on_summary = _print_metrics
+    if path := os.environ.get(status.SOCKET_VARIABLE):
+        status.serve(service, path)
+    if is_rolling:
+        log.info("Rolling mode: up to %d open requests", settings.max_requests)
+        return RollingHost(service)
+    log.info("Dynamic mode: up to %d requests per batch", settings.batch_size)
+    return DynamicHost(service)
+
+
+def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
+    decided = {key: properties[key] for key in _DECIDED_BY_JAVA if key in properties}
+    for key, value in from_environment().items():
+        # Java swaps an s3:// model_id for the folder that it downloaded to.
+        if key in decided and value != str(decided[key]) and not value.startswith("s3://"):
+            log.warning(
+                "Ignoring %s%s=%s: DJL has already acted on %s=%s from serving.properties",
+                *(ENVIRONMENT_PREFIX, key.upper(), value, key, decided[key]),
+            )
+    # DJL's launcher sets OMP_NUM_THREADS=1, which would leave all cores but one idle.
+    defaults: dict[str, object] = {"threads": machine.cores()}
+    if (bundle / "config.json").is_file():
+        defaults["model_id"] = str(bundle)
+    if timeout := os.environ.get("PREDICT_TIMEOUT"):
+        defaults["predict_timeout"] = timeout
+    return resolve(decided, {**defaults, **properties})
+
+
+def _print_metrics(figures: Figures) -> None:
+    """Java sends a line of this form to its metric log, and from there to Prometheus."""
+    for name, value in figures.items():
+        print(f"[METRICS]Carpool{name}:{round(value, 3)}", flush=True)

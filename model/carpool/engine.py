@@ -1,0 +1,43 @@
+"""What the service needs from an engine."""
+
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from carpool.jobs import Job
+
+Prepared = TypeVar("Prepared")
+
+
+@dataclass
+class PassReport:
+    tokens: dict[Job, int] = field(default_factory=dict)
+    """The tokens that each job had in the pass."""
+    changed: list[Job] = field(default_factory=list)
+    preemptions: int = 0
+
+
+class Engine(Protocol[Prepared]):
+    @property
+    def max_rows(self) -> int: ...
+
+    @property
+    def memory_used(self) -> float: ...
+
+    @property
+    def fault(self) -> str | None:
+        """Why the engine can no longer serve, if it cannot. Any thread may ask."""
+
+    def prepare(self, job: Job) -> Prepared:
+        """Checks and encodes an input, without yet taking it on."""
+
+    def add(self, prepared: Prepared) -> None: ...
+
+    def step(self) -> PassReport:
+        """One bounded pass. An input that fails is given its error; nothing is raised."""
+
+    def cut_short(self, job: Job) -> None:
+        """Ends the job with what it has."""
+
+    def cancel(self, job: Job) -> None: ...
+
+    def close(self) -> None: ...

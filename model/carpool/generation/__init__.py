@@ -1,0 +1,1 @@
+"""Text generation: from a prompt and its parameters to tokens and text."""

@@ -1,0 +1,51 @@
+"""Writes a chat as the text that the model was trained on."""
+
+import json
+from typing import Any
+
+from jinja2 import TemplateError
+
+from carpool.errors import BadRequest
+from carpool.jobs import Chat
+from carpool.protocol.tool_calls import CLOSE_TAG, OPEN_TAG
+
+_TOOL_INSTRUCTIONS = (
+    "You can call these functions:\n{tools}\n"
+    f'To call one, reply with {OPEN_TAG}{{{{"name": ..., "arguments": {{{{...}}}}}}}}{CLOSE_TAG}.'
+)
+
+
+def render_chat(chat: Chat, tokenizer: Any) -> str:
+    if not tokenizer.chat_template:
+        raise BadRequest('the model has no chat template; send "prompt" or "inputs" instead')
+    messages, tools = chat.messages, chat.tools or None
+    if "tools" not in tokenizer.get_chat_template(tools=tools):
+        messages, tools = _with_tools_as_text(chat), None
+    try:
+        text: str = tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False
+        )
+    except (TemplateError, TypeError) as error:
+        raise BadRequest(f"the chat template refused the messages: {str(error)[:200]}") from None
+    return text
+
+
+def _with_tools_as_text(chat: Chat) -> list[dict[str, Any]]:
+    """For a template that would drop tools and calls without a word."""
+    messages = [_as_plain_turn(message) for message in chat.messages]
+    if chat.tools:
+        functions = "\n".join(json.dumps(tool["function"]) for tool in chat.tools)
+        # The first turn, because some templates have no system role.
+        content = f"{_TOOL_INSTRUCTIONS.format(tools=functions)}\n\n{messages[0]['content']}"
+        messages[0] = {**messages[0], "content": content}
+    return messages
+
+
+def _as_plain_turn(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"The function returned: {message['content']}"}
+    calls = [
+        f"{OPEN_TAG}{json.dumps(call['function'])}{CLOSE_TAG}"
+        for call in message.get("tool_calls", [])
+    ]
+    return {**message, "content": message["content"] + "".join(calls)}

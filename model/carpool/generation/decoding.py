@@ -1,0 +1,58 @@
+"""How one sequence grows: the draws it asks for, and what it does with the picks."""
+
+from abc import ABC, abstractmethod
+
+from carpool.batching.plans import Draw, Pick
+from carpool.batching.scheduler import Scheduler
+from carpool.batching.sequence import Row, Sequence
+from carpool.generation.constraints import Constraint
+from carpool.generation.rules import Rules
+from carpool.generation.writer import AnswerWriter
+from carpool.jobs import Answer, Job
+
+
+class Decoding(ABC):
+    def __init__(self, job: Job, rules: Rules, width: int) -> None:
+        self.job = job
+        self._rules = rules
+        max_length = len(rules.start) + rules.max_new
+        self.sequence = Sequence(
+            job.caller, [Row(list(rules.start))], max_length, width, rules.source
+        )
+
+    @abstractmethod
+    def draws(self) -> list[Draw]:
+        """One for each row."""
+
+    @abstractmethod
+    def advance(self, picks: list[list[Pick]], scheduler: Scheduler) -> bool:
+        """Takes each row's candidates, and says whether the sequence has ended."""
+
+    @abstractmethod
+    def cut_short(self) -> None: ...
+
+
+class SingleRow(Decoding):
+    """Greedy search or sampling."""
+
+    def __init__(self, job: Job, rules: Rules, number: int, constraint: Constraint | None) -> None:
+        super().__init__(job, rules, width=1)
+        self._number = number
+        self._constraint = constraint
+        self._answer: Answer = job.answers[number]
+        self._writer = AnswerWriter(self._answer, rules)
+
+    def draws(self) -> list[Draw]:
+        allowed = self._constraint.allowed if self._constraint else None
+        return [self._rules.draw(self.sequence.rows[0].tokens, self._number, allowed)]
+
+    def advance(self, picks: list[list[Pick]], scheduler: Scheduler) -> bool:
+        pick = picks[0][0]
+        self.sequence.rows[0].tokens.append(pick.token)
+        if self._constraint:
+            self._constraint.advance(pick.token)
+        self._writer.add(pick, bool(self._constraint and self._constraint.is_complete))
+        return self._answer.finish_reason is not None
+
+    def cut_short(self) -> None:
+        self._writer.cut_short()

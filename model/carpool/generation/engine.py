@@ -1,0 +1,189 @@
+"""The generation loop: plan, run, apply."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+
+from carpool.batching.blocks import BLOCK_SIZE, BlockPool
+from carpool.batching.packed import PackedScheduler
+from carpool.batching.padded import PaddedScheduler
+from carpool.batching.plans import Draw, Pick
+from carpool.batching.quarantine import Quarantine
+from carpool.batching.scheduler import Scheduler, Step
+from carpool.batching.sequence import Sequence
+from carpool.engine import PassReport
+from carpool.errors import BadRequest, CarpoolError, TooBig
+from carpool.generation.decoding import Decoding
+from carpool.generation.intake import Intake
+from carpool.generation.profile import ModelProfile
+from carpool.generation.runners.loading import load_runner
+from carpool.generation.runners.runner import Runner, Traits
+from carpool.hardware import is_out_of_memory
+from carpool.jobs import Job
+from carpool.settings import Settings
+from carpool.weights import locate
+
+log = logging.getLogger(__name__)
+
+
+class GenerationEngine:
+    def __init__(self, profile: ModelProfile, runner: Runner, settings: Settings) -> None:
+        self.runner = runner
+        self.scheduler = _scheduler(runner.traits, profile, settings)
+        self._queue = Quarantine(self.scheduler)
+        self._intake = Intake(profile, self.scheduler, settings)
+        self._by_sequence: dict[Sequence, Decoding] = {}
+        self._by_job: dict[Job, list[Decoding]] = {}
+        log.info(
+            "%s runs %s; KV memory holds %d tokens, and an input with its answer may have %d",
+            *(settings.model_name, runner.traits.summary),
+            *(runner.traits.kv_tokens, self._intake.limit().tokens),
+        )
+
+    @classmethod
+    def load(cls, settings: Settings) -> "GenerationEngine":
+        location = locate(settings.model_id)
+        profile = ModelProfile.load(location, settings)
+        return cls(profile, load_runner(location, settings, profile.max_length), settings)
+
+    @property
+    def max_rows(self) -> int:
+        return self.scheduler.max_rows
+
+    @property
+    def memory_used(self) -> float:
+        return self.scheduler.memory_used
+
+    @property
+    def fault(self) -> str | None:
+        return self.runner.fault
+
+    def prepare(self, job: Job) -> list[Decoding]:
+        return self._intake.prepare(job)
+
+    def add(self, prepared: list[Decoding]) -> None:
+        self._by_job[prepared[0].job] = list(prepared)
+        for decoding in prepared:
+            self._by_sequence[decoding.sequence] = decoding
+            self._queue.add(decoding.sequence)
+
+    def step(self) -> PassReport:
+        preempted_before = self.scheduler.preemptions
+        step = self.scheduler.plan()
+        report = self._report(step, self.scheduler.preemptions - preempted_before)
+        ready = {
+            self._by_sequence[sequence]: self._by_sequence[sequence].draws()
+            for sequence, granted in step.grants.items()
+            if granted == sequence.owed
+        }
+        try:
+            picks = self.runner.run(step.plan, [draw for row in ready.values() for draw in row])
+        except Exception as error:
+            report.changed = self._recover(step, error)
+            return report
+        except BaseException:  # Ctrl-C in a notebook must not leave half-written KV behind.
+            self._queue.restart([])
+            raise
+        for sequence, granted in step.grants.items():
+            sequence.computed += granted
+        report.changed = self._apply(ready, iter(picks))
+        return report
+
+    def cut_short(self, job: Job) -> None:
+        for decoding in self._by_job[job]:
+            decoding.cut_short()
+        self.cancel(job)
+
+    def cancel(self, job: Job) -> None:
+        for decoding in list(self._by_job.get(job, ())):
+            self._retire(decoding)
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _report(self, step: Step, preemptions: int) -> PassReport:
+        report = PassReport(preemptions=preemptions)
+        for sequence, granted in step.grants.items():
+            job = self._by_sequence[sequence].job
+            if job.queue_ms is None and job not in report.tokens:
+                job.cached_tokens = step.reused.get(sequence, 0)
+            report.tokens[job] = report.tokens.get(job, 0) + granted * len(sequence.rows)
+        return report
+
+    def _apply(self, ready: dict[Decoding, list[Draw]], picks: Iterator[list[Pick] | None]) -> list[Job]:
+        saw_nan = False
+        advanced = []
+        for decoding, draws in ready.items():
+            rows = list(islice(picks, len(draws)))
+            if decoding.job.error:  # Another of its sequences has just failed.
+                continue
+            saw_nan |= None in rows
+            try:
+                if decoding.advance(_usable(rows), self.scheduler):
+                    self._retire(decoding)
+                else:
+                    advanced.append(decoding.sequence)
+            except Exception as error:
+                self._fail(decoding.job, error)
+        for sequence in advanced:
+            self._queue.acquit(sequence)
+        if saw_nan:  # It may be in cached blocks too.
+            self.scheduler.forget_prefixes()
+        return list(dict.fromkeys(decoding.job for decoding in ready))
+
+    def _recover(self, step: Step, error: Exception) -> list[Job]:
+        """Only an input that fails by itself is failed. Returns that input, if this was one."""
+        sequences = list(step.grants)
+        if is_out_of_memory(error):
+            if self.scheduler.shrink(step):
+                log.warning(
+                    "Out of memory; passes now hold at most %d rows and %d tokens",
+                    *(self.scheduler.max_rows, self.scheduler.max_tokens),
+                )
+                self._queue.restart([])
+                return []
+            error = TooBig("the input does not fit in memory even by itself; shorten it")
+        elif len(sequences) > 1:
+            log.warning("A pass raised %r; trying its inputs one by one", type(error).__name__)
+            self._queue.restart(sequences)
+            return []
+        job = self._by_sequence[sequences[0]].job
+        self._fail(job, error)
+        self._queue.restart([])
+        return [job]
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not isinstance(error, CarpoolError):
+            log.error("An input failed", exc_info=error)
+            error = CarpoolError(f"generation raised {type(error).__name__}; see the server's log")
+        job.error = error
+        self.cancel(job)
+
+    def _retire(self, decoding: Decoding) -> None:
+        self._queue.remove(decoding.sequence)
+        del self._by_sequence[decoding.sequence]
+        self._by_job[decoding.job].remove(decoding)
+        if not self._by_job[decoding.job]:
+            del self._by_job[decoding.job]
+
+
+def _usable(rows: list[list[Pick] | None]) -> list[list[Pick]]:
+    usable = [row for row in rows if row is not None]
+    if len(usable) < len(rows):
+        raise CarpoolError("the model's scores for this input are not finite; try a wider dtype")
+    if not any(usable):
+        raise BadRequest("no token is allowed next: the grammar and the parameters rule all out")
+    return usable
+
+
+def _scheduler(traits: Traits, profile: ModelProfile, settings: Settings) -> Scheduler:
+    if not traits.packed:
+        return PaddedScheduler(
+            traits.kv_tokens, traits.max_rows, traits.max_tokens, profile.max_length, traits.may_pad
+        )
+    pool = BlockPool(
+        traits.kv_tokens // BLOCK_SIZE,
+        traits.resident_tokens // BLOCK_SIZE,
+        settings.prefix_caching,
+    )
+    return PackedScheduler(pool, traits.max_rows, traits.max_tokens)

@@ -1,0 +1,106 @@
+"""What is known about a model without its weights: tokenizer, limits and defaults."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from carpool.errors import SetupError
+from carpool.settings import Settings
+from carpool.weights import explained, hub_options, read_json
+
+log = logging.getLogger(__name__)
+
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_sequence_length")
+_LIMIT_WHEN_UNSTATED = 2048
+_PLAUSIBLE_LIMIT = 10**7
+
+# Generation config entries that change the text and that Carpool does not apply, when neutral.
+_NOT_APPLIED: dict[str, object] = {
+    "encoder_repetition_penalty": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1.0,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0.0,
+    "sequence_bias": None,
+    "top_h": None,
+    "watermarking_config": None,
+}
+
+
+@dataclass
+class ModelProfile:
+    tokenizer: Any
+    defaults: dict[str, Any]
+    """The model's generation config, without its unset entries."""
+    vocab_size: int
+    max_length: int
+    is_encoder_decoder: bool
+
+    @classmethod
+    def load(cls, location: str, settings: Settings) -> "ModelProfile":
+        with explained(f"cannot load {settings.model_id}"):
+            config = AutoConfig.from_pretrained(location, **hub_options(settings))
+            tokenizer = AutoTokenizer.from_pretrained(location, **hub_options(settings))
+            defaults = _generation_defaults(location, config, settings)
+        text_config = config.get_text_config(decoder=True)
+        return cls(
+            tokenizer,
+            defaults,
+            text_config.vocab_size,
+            _max_length(text_config, tokenizer, settings),
+            bool(config.is_encoder_decoder),
+        )
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = self.tokenizer.added_tokens_decoder
+        marked = [token_id for token_id, token in added.items() if token.special]
+        return frozenset([*self.tokenizer.all_special_ids, *marked])
+
+    def decode(self, ids: list[int], keep_special: bool = False) -> str:
+        # Clean-up rewrites earlier text when later text arrives, which a stream cannot do.
+        text: str = self.tokenizer.decode(
+            ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def default_ids(self, name: str) -> list[int]:
+        value = self.defaults.get(name, [])
+        return [value] if isinstance(value, int) else list(value)
+
+
+def _generation_defaults(location: str, config: Any, settings: Settings) -> dict[str, Any]:
+    stored = read_json(location, "generation_config.json", settings)
+    if stored is None:  # Older checkpoints keep these in config.json.
+        known = GenerationConfig().to_dict()
+        older = config.to_dict() | (read_json(location, "config.json", settings) or {})
+        stored = {name: value for name, value in older.items() if name in known}
+    elif "top_k" in stored and stored["top_k"] is None:
+        stored["top_k"] = 0
+    for name, neutral in _NOT_APPLIED.items():
+        if stored.get(name) not in (None, neutral):
+            log.warning("The model's generation config sets %s, which Carpool does not apply", name)
+    return {name: value for name, value in stored.items() if value is not None}
+
+
+def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+    limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
+    positions: int | None = next((limit for limit in limits if limit and limit > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if positions and rope.get("rope_type") == "yarn":
+        trained = rope.get("original_max_position_embeddings", positions)
+        positions = max(positions, int(trained * (rope.get("factor") or 1)))
+    if settings.max_model_len:
+        if positions and settings.max_model_len > positions:
+            raise SetupError(
+                f"max_model_len is {settings.max_model_len}, but the model has {positions} "
+                "positions; lower it"
+            )
+        return settings.max_model_len
+    stated: int = tokenizer.model_max_length
+    return positions or (stated if stated < _PLAUSIBLE_LIMIT else _LIMIT_WHEN_UNSTATED)

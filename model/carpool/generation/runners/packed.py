@@ -1,0 +1,105 @@
+"""Runs a transformers model on packed tokens, by standing in for its attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from carpool.batching.plans import PackedPlan
+from carpool.generation.runners.attention import PackedBatch
+from carpool.generation.runners.kv import PagedKv
+
+_ATTENTION_NAME = "carpool"
+_NOT_PACKABLE = {"s_aux": "attention sinks", "position_bias": "a position bias"}
+
+Forward = Callable[[PackedBatch], Tensor]
+
+
+class NotApplicable(Exception):
+    """A fast path does not suit this model or machine. The message says why."""
+
+
+class PackedModel:
+    def __init__(self, forward: Forward, kv: PagedKv, device: torch.device) -> None:
+        self.forward = forward
+        self.kv = kv
+        self.device = device
+
+    def logits(self, plan: PackedPlan) -> Tensor:
+        self.kv.copy_blocks(plan.copies)
+        return self.forward(PackedBatch(plan.spans, self.kv, self.device))
+
+
+def why_not_packable(model: Any) -> str | None:
+    config = model.config.get_text_config()
+    if model.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if not model.is_backend_compatible():
+        return "the model's attention cannot be replaced"
+    if rope_depends_on_length(config):
+        return "the model's RoPE depends on the sequence's length"
+    if other := _layer_types(config) - {"full_attention", "sliding_attention"}:
+        return f"the model has {min(other)} layers"
+    return None
+
+
+def through_transformers(model: Any) -> Forward:
+    """The model's own `forward`, with the pass's batch travelling through it as a keyword."""
+    config = model.config.get_text_config()
+    model.config._attn_implementation = _ATTENTION_NAME
+    slides = "sliding_attention" in _layer_types(config)
+
+    def forward(batch: PackedBatch) -> Tensor:
+        logits: Tensor = model(
+            input_ids=batch.ids[None],
+            position_ids=batch.positions[None],
+            logits_to_keep=batch.sampled,
+            use_cache=False,
+            packed_batch=batch,
+        ).logits[0]
+        if not batch.layers_seen:
+            raise NotApplicable("the model has no attention layers")
+        # A short self-check would not notice this one.
+        if slides and batch.windows_seen == {None}:
+            raise NotApplicable("the model's sliding window exists only in its mask")
+        return logits
+
+    return forward
+
+
+def rope_depends_on_length(config: Any) -> bool:
+    """Then a row's answer would depend on the longest row beside it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    # Dynamic scaling is length-dependent too, but only past the model's limit.
+    return any(kind.get("rope_type") == "longrope" for kind in (rope, *per_layer_type))
+
+
+def _layer_types(config: Any) -> set[str]:
+    default = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return set(getattr(config, "layer_types", None) or [default])
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, head, token, dimension] and returns [1, token, head, dimension]."""
+    if "packed_batch" not in options:
+        raise NotApplicable("the model's forward pass drops keyword arguments")
+    for name, feature in _NOT_PACKABLE.items():
+        if options.get(name) is not None:
+            raise NotApplicable(f"the model's attention has {feature}")
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    window, softcap = options.get("sliding_window"), options.get("softcap")
+    return options["packed_batch"].attend(query, key, value, scaling, window, softcap)[None], None
+
+
+AttentionInterface.register(_ATTENTION_NAME, _attention)

@@ -1,0 +1,146 @@
+"""Chooses tokens for many rows at once, each under its own parameters."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from carpool.batching.plans import Draw, Pick, Sampling
+from carpool.generation.runners.noise import gumbel_noise
+
+# Rows with a top_k up to this are filtered on their top tokens only.
+_NARROW_TOP_K = 1024
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+def sample(logits: Tensor, draws: list[Draw]) -> list[list[Pick] | None]:
+    logits = logits.float()
+    is_finite = logits.amax(dim=-1).isfinite()  # A NaN anywhere in a row makes its maximum NaN.
+    logprobs = None
+    if any(draw.with_logprob or draw.candidates > 1 for draw in draws):
+        logprobs = logits.log_softmax(dim=-1)
+        if beams := [row for row, draw in enumerate(draws) if draw.candidates > 1]:
+            logits[beams] = logprobs[beams]
+    scores = _adjust(logits, draws)
+
+    count = min(max(draw.candidates for draw in draws), scores.shape[1])
+    # Per row and candidate: token, score, rank score, log-probability.
+    table = torch.full((len(draws), count, 4), -math.inf, device=scores.device)
+    groups: dict[tuple[bool, bool], list[int]] = {}
+    for row, draw in enumerate(draws):
+        is_narrow = draw.sampling is not None and 0 < draw.sampling.top_k <= _NARROW_TOP_K
+        groups.setdefault((draw.sampling is not None, is_narrow), []).append(row)
+    for (is_sampled, _), rows in groups.items():
+        index = slice(None) if len(groups) == 1 else rows
+        if is_sampled:
+            ranked = _draw(scores[index], [draws[row] for row in rows], count)
+        else:
+            ranked = _greedy(scores[index], count)
+        table[index, : ranked.shape[1], :3] = ranked
+
+    columns = [is_finite[:, None].float(), table.flatten(1)]
+    alternatives = max(draw.alternatives for draw in draws)
+    if logprobs is not None:
+        table[..., 3] = logprobs.gather(1, table[..., 0].clamp(min=0).long())
+        top = logprobs.topk(alternatives)
+        columns += [top.indices.float(), top.values]
+    # One copy to the host, which on a GPU is the step's only wait.
+    results = torch.cat(columns, dim=1).tolist()
+    return [_picks(row, draw, count, alternatives) for row, draw in zip(results, draws, strict=True)]
+
+
+def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> list[Pick] | None:
+    if not row[0]:
+        return None
+    tops = row[1 + 4 * count :]
+    others = tuple(
+        (int(tops[n]), max(tops[alternatives + n], _LEAST_LOGPROB)) for n in range(draw.alternatives)
+    )
+    picks = []
+    for start in range(1, 1 + 4 * min(count, draw.candidates), 4):
+        token, score, rank_score, logprob = row[start : start + 4]
+        if math.isfinite(rank_score):
+            reported = max(logprob, _LEAST_LOGPROB) if draw.with_logprob else None
+            picks.append(Pick(int(token), score, rank_score, reported, others))
+    return picks
+
+
+def _adjust(scores: Tensor, draws: list[Draw]) -> Tensor:
+    """Penalties, biases and masks, in place and in transformers' order."""
+    device, vocab = scores.device, scores.shape[1]
+    flat = scores.view(-1)
+    repeated = [row * vocab + token for row, d in enumerate(draws) for token in d.repeated]
+    if repeated:
+        index = torch.tensor(repeated, device=device)
+        by_row = torch.tensor([draw.repetition_penalty for draw in draws], device=device)
+        penalty, seen = by_row[index // vocab], flat[index]
+        flat[index] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    biased = [row * vocab + token for row, draw in enumerate(draws) for token in draw.bias]
+    if biased:
+        amounts = [amount for draw in draws for amount in draw.bias.values()]
+        flat[torch.tensor(biased, device=device)] += torch.tensor(amounts, device=device)
+    for row, draw in enumerate(draws):
+        if draw.allowed:
+            bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=vocab, bitorder="little")
+            scores[row].masked_fill_(torch.from_numpy(bits == 0).to(device), -math.inf)
+        if draw.forced:
+            scores[row] = -math.inf
+            scores[row, list(draw.forced)] = 0
+    return scores
+
+
+def _greedy(scores: Tensor, count: int) -> Tensor:
+    values, tokens = scores.max(dim=-1, keepdim=True) if count == 1 else scores.topk(count)
+    return torch.stack([tokens.float(), values, values], dim=-1)
+
+
+def _draw(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
+    """The Gumbel-max trick. Its top `count` are a draw without replacement, as beams need."""
+    settings = [draw.sampling for draw in draws if draw.sampling]
+    scores, tokens = filtered_scores(scores, settings)
+    keys = torch.tensor([draw.noise_key for draw in draws], device=scores.device)
+    noisy = scores + gumbel_noise(keys, tokens)
+    best = noisy.max(dim=-1, keepdim=True) if count == 1 else noisy.topk(min(count, noisy.shape[1]))
+    chosen = tokens.gather(1, best.indices).float()
+    return torch.stack([chosen, scores.gather(1, best.indices), best.values], dim=-1)
+
+
+def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, Tensor]:
+    """Scores after temperature and the filters, and the token that each column stands for."""
+    device, vocab = scores.device, scores.shape[1]
+    values = [
+        (s.temperature, max(s.top_k or vocab, s.min_kept), s.top_p, s.min_p, s.typical_p, s.min_kept)
+        for s in settings
+    ]
+    temperature, top_k, top_p, min_p, typical_p, min_kept = torch.tensor(
+        values, device=device
+    ).T.unsqueeze(-1)
+    if all(s == Sampling(s.temperature, min_kept=s.min_kept) for s in settings):
+        return scores / temperature, torch.arange(vocab, device=device).expand_as(scores)
+
+    width = min(vocab, max(int(row[1]) for row in values))
+    scores, tokens = scores.topk(width) if width < vocab else scores.sort(descending=True)
+    rank = torch.arange(width, device=device)
+    may_drop = rank >= min_kept
+    scores = (scores / temperature).masked_fill_(rank >= top_k, -math.inf)
+    if any(s.top_p < 1 for s in settings):
+        mass_from_here = scores.softmax(dim=-1).flip(-1).cumsum(dim=-1).flip(-1)
+        scores.masked_fill_((mass_from_here <= 1 - top_p) & (top_p < 1) & may_drop, -math.inf)
+    if any(s.min_p > 0 for s in settings):
+        scores.masked_fill_(((scores - scores[:, :1]).exp() < min_p) & may_drop, -math.inf)
+    if any(s.typical_p < 1 for s in settings):
+        scores.masked_fill_(_atypical(scores, typical_p, may_drop) & (typical_p < 1), -math.inf)
+    return scores, tokens
+
+
+def _atypical(scores: Tensor, mass: Tensor, may_drop: Tensor) -> Tensor:
+    """Tokens outside the `mass` whose surprise is nearest the row's entropy."""
+    logprobs = scores.log_softmax(dim=-1)
+    probabilities = logprobs.exp()
+    entropy = -(logprobs * probabilities).nansum(dim=-1, keepdim=True)
+    distance, order = (logprobs + entropy).abs().sort()
+    reached = probabilities.gather(1, order).cumsum(dim=-1)
+    last = (reached < mass).sum(dim=-1, keepdim=True).clamp(max=scores.shape[1] - 1)
+    dropped = (distance > distance.gather(1, last)) & may_drop
+    return dropped.scatter(1, order, dropped)

@@ -1,0 +1,1 @@
+"""Bytes to requests and replies, one file per dialect. Nothing here imports torch."""

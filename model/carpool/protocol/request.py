@@ -1,0 +1,145 @@
+"""One caller's request, from its bytes to the last part of its reply."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from carpool.errors import BadRequest, CarpoolError, nearest, quote
+from carpool.jobs import Job
+from carpool.protocol.chat import ChatDialect
+from carpool.protocol.completions import CompletionsDialect
+from carpool.protocol.dialect import Dialect
+from carpool.protocol.hooks import Hooks
+from carpool.protocol.lmi import LmiDialect
+from carpool.protocol.openai import OpenAiDialect
+from carpool.protocol.text_length import TextLengthDialect
+from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body, to_json
+from carpool.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_BODY_KEYS = ("inputs", "messages", "prompt", "text")
+_callers = itertools.count(1)
+
+
+class Request:
+    """Never raises: a body that cannot be read is a request with no jobs and an error to send."""
+
+    def __init__(
+        self,
+        raw: RawRequest,
+        settings: Settings,
+        hooks: Hooks,
+        on_error: Callable[[CarpoolError], None] = lambda error: None,
+    ) -> None:
+        self.caller = next(_callers)
+        self.jobs: list[Job] = []
+        self._hooks = hooks
+        self._on_error = on_error
+        self._body: object = None
+        self._dialect: Dialect | CarpoolError
+        self._stream_began = False
+        self._tokens_sent: Counter[tuple[int, int]] = Counter()
+        self._jobs_sent: set[int] = set()
+        try:
+            self._body = decode_body(raw)
+            self._dialect = _read(hooks.before(self._body), settings, raw.accept)
+            if self._dialect.stream and hooks.postprocess:
+                raise BadRequest("stream is not available: postprocess needs the whole reply")
+        except Exception as error:
+            self._dialect = self._own_fault(error)
+            return
+        self.jobs = self._dialect.jobs
+        for index, job in enumerate(self.jobs):
+            job.caller, job.index = self.caller, index
+
+    def reply(self, jobs: Sequence[Job]) -> Reply:
+        """What there is to send since the last call, given this request's jobs as they stand."""
+        dialect = self._dialect
+        if isinstance(dialect, CarpoolError):
+            return self._refusal(dialect)
+        if not self._stream_began and (error := request_error(jobs)):
+            return self._refusal(error)
+        try:
+            if dialect.stream:
+                return self._stream(dialect, jobs)
+            if all(job.done for job in jobs):
+                return Reply(self._hooks.after(dialect.whole(jobs), self._body))
+        except Exception as error:
+            return self._refusal(self._own_fault(error))
+        return NOTHING_YET
+
+    def _stream(self, dialect: Dialect, jobs: Sequence[Job]) -> Reply:
+        # The status stays open until there is a token to send.
+        if not self._stream_began and not any(a.tokens for job in jobs for a in job.answers):
+            return NOTHING_YET
+        self._stream_began = True
+        chunks: list[object] = []
+        for job in jobs:
+            if job.index in self._jobs_sent:
+                continue
+            for number, answer in enumerate(job.answers):
+                for position in range(self._tokens_sent[job.index, number], len(answer.tokens)):
+                    chunks += dialect.token_chunks(job, number, position)
+                    self._tokens_sent[job.index, number] += 1
+            if job.error:
+                chunks.append(dialect.error_chunk(job, job.error))
+            if job.done:
+                self._jobs_sent.add(job.index)
+        last = len(self._jobs_sent) == len(jobs)
+        body = "".join(map(dialect.frame, chunks)) + (dialect.closing(jobs) if last else "")
+        return Reply(body, dialect.stream_type, last)
+
+    def _refusal(self, error: CarpoolError) -> Reply:
+        if isinstance(self._body, dict) and _body_key(self._body) in ("messages", "prompt"):
+            return Reply(to_json(OpenAiDialect.error(error)), error=error)
+        return Reply.refusal(error)
+
+    def _own_fault(self, error: Exception) -> CarpoolError:
+        """An error that belongs to the request as a whole, not to one of its jobs."""
+        if not isinstance(error, CarpoolError):
+            log.error("A request could not be handled", exc_info=error)
+            error = CarpoolError("the request could not be handled; see the server's log")
+        self._on_error(error)
+        return error
+
+
+def flatten(requests: Iterable[Request]) -> tuple[list[Job], list[int]]:
+    """All the requests' jobs in one list, and the offsets at which to cut it apart again."""
+    jobs: list[Job] = []
+    offsets = [0]
+    for request in requests:
+        jobs += request.jobs
+        offsets.append(len(jobs))
+    return jobs, offsets
+
+
+def request_error(jobs: Sequence[Job]) -> CarpoolError | None:
+    """A request none of whose inputs can be answered fails as a whole, with its first error."""
+    return jobs[0].error if all(job.error for job in jobs) else None
+
+
+def _body_key(body: dict[str, object]) -> str | None:
+    return next((key for key in _BODY_KEYS if key in body), None)
+
+
+def _read(body: object, settings: Settings, accept: str | None) -> Dialect:
+    """The body picks the dialect, because a DJL handler never sees the path."""
+    if isinstance(body, list):
+        body = {"inputs": body}
+    if not isinstance(body, dict):
+        raise BadRequest(f"the body must be a JSON object or list, not {quote(body)}")
+    match _body_key(body):
+        case "inputs":
+            return LmiDialect(body, settings.inputs_format, accept)
+        case "messages":
+            return ChatDialect(body, settings.model_name)
+        case "prompt":
+            return CompletionsDialect(body, settings.model_name)
+        case "text":
+            return TextLengthDialect(body)
+    for key in itertools.islice(body, 20):
+        if match := nearest(key, _BODY_KEYS, cutoff=0.7):
+            raise BadRequest(f'the body has {quote(key)}; did you mean "{match}"?')
+    raise BadRequest('the body needs "inputs", "messages", "prompt" or "text"')

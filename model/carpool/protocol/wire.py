@@ -1,0 +1,126 @@
+"""What hosts hand in and get back: bodies as bytes, and their content types."""
+
+import codecs
+import json
+from dataclasses import dataclass
+from email.message import Message
+
+from carpool.errors import BadRequest, CarpoolError, Overloaded, UnsupportedType, quote
+
+JSON = "application/json"
+JSON_LINES = "application/jsonlines"
+EVENT_STREAM = "text/event-stream"
+
+_RETRY_AFTER_SECONDS = 1
+_MAX_JSON_DEPTH = 64
+# Clients split streams on these as well as on "\n".
+_LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
+
+
+@dataclass(frozen=True)
+class RawRequest:
+    body: bytes
+    content_type: str | None = None
+    accept: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole reply, or the next part of one. The first part with a body sets the status."""
+
+    body: str = ""
+    content_type: str = JSON
+    last: bool = True
+    error: CarpoolError | None = None
+
+    @classmethod
+    def refusal(cls, error: CarpoolError) -> "Reply":
+        return cls(to_json(error.as_json()), error=error)
+
+    @property
+    def status(self) -> int:
+        return self.error.code if self.error else 200
+
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = {"Content-Type": self.content_type}
+        if isinstance(self.error, Overloaded):
+            headers["Retry-After"] = str(_RETRY_AFTER_SECONDS)
+        return headers
+
+
+NOTHING_YET = Reply(last=False)
+
+
+def to_json(value: object) -> str:
+    """Strict JSON on one line that can always be written as UTF-8."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    if text.isascii():
+        return text
+    return text.translate(_LINE_BREAKS).encode(errors="backslashreplace").decode()
+
+
+def read_content_type(content_type: str | None) -> tuple[str, str | None]:
+    """The media type and charset, if the type is one that Carpool reads."""
+    header = Message()
+    header["Content-Type"] = content_type or JSON
+    media_type = (content_type or JSON).partition(";")[0].strip().lower()
+    if media_type not in (JSON, "text/plain") and not media_type.endswith("+json"):
+        raise UnsupportedType(
+            f"Content-Type {quote(media_type)} is not supported; "
+            "send application/json or text/plain"
+        )
+    return media_type, header.get_content_charset()
+
+
+def decode_body(raw: RawRequest) -> object:
+    """The body as a JSON value. Plain text becomes `{"inputs": text}`."""
+    media_type, charset = read_content_type(raw.content_type)
+    text = _decode_text(raw.body, charset)
+    if media_type == "text/plain":
+        return {"inputs": text}
+    if not text.strip():
+        raise BadRequest('the body is empty; send {"inputs": "your prompt"}')
+    try:
+        body = json.loads(text)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+    _check_depth(body)
+    return body
+
+
+def _decode_text(body: bytes, charset: str | None) -> str:
+    # A byte-order mark outranks the header: editors add one, and senders rarely know.
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        charset = "utf-16"
+    elif body.startswith(codecs.BOM_UTF8) or not charset:
+        charset = "utf-8"
+    try:
+        return body.decode(charset).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise BadRequest(
+            f"the body is not valid {charset} at byte {error.start}; "
+            "name its charset in Content-Type"
+        ) from None
+    except (LookupError, ValueError):
+        raise UnsupportedType(f"charset {quote(charset)} is not supported; use utf-8") from None
+
+
+def _check_depth(body: object) -> None:
+    level = [body]
+    for _ in range(_MAX_JSON_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, list | dict)]
+        if not containers:
+            return
+        level = [
+            child
+            for value in containers
+            for child in (value.values() if isinstance(value, dict) else value)
+        ]
+    raise _too_deep()
+
+
+def _too_deep() -> BadRequest:
+    return BadRequest(f"the body is nested more than {_MAX_JSON_DEPTH} levels deep")

@@ -1,0 +1,136 @@
+"""The one synchronous core under every host: `submit`, `step` and `cancel`."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from carpool.batching.admission import Admission
+from carpool.engine import Engine
+from carpool.errors import Cancelled, CarpoolError, Overloaded, TooBig, Unavailable
+from carpool.jobs import Job
+from carpool.monitor import Monitor
+from carpool.protocol.hooks import Hooks
+from carpool.protocol.request import Request
+from carpool.protocol.wire import RawRequest
+from carpool.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    """Not thread-safe: a host calls it from one thread."""
+
+    def __init__(self, engine: Engine[Any], settings: Settings, hooks: Hooks) -> None:
+        self.engine = engine
+        self.settings = settings
+        self._hooks = hooks
+        self._admission = Admission(settings, engine.max_rows)
+        self.monitor = Monitor(self._admission, engine)
+        self._open: set[Job] = set()
+        self._deadlines: dict[Job, float] = {}
+
+    @classmethod
+    def load(cls, settings: Settings, bundle: Path | None = None) -> "Service":
+        from carpool.generation.engine import GenerationEngine  # torch takes seconds to import
+
+        hooks = Hooks.load(bundle)
+        return cls(GenerationEngine.load(settings), settings, hooks)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def parse(self, raw: RawRequest) -> Request:
+        return Request(raw, self.settings, self._hooks, self.monitor.error)
+
+    def submit(self, jobs: Iterable[Job], bounded: bool = True) -> None:
+        """Takes the jobs it has not seen yet. One that cannot run is given its error at once."""
+        fresh = (job for job in jobs if not job.submitted)
+        for _, of_one_request in groupby(fresh, key=lambda job: job.caller):
+            self._submit_request(list(of_one_request), bounded)
+
+    def step(self) -> list[Job]:
+        """Runs one bounded forward pass, and returns the jobs that gained a token or ended."""
+        changed = self._end_overdue()
+        if self._open:
+            started = time.monotonic()
+            report = self.engine.step()
+            for job in report.tokens:
+                job.peak_batch_size = max(job.peak_batch_size, len(report.tokens))
+                if job.queue_ms is None:
+                    job.queue_ms = round((started - job.arrived) * 1000, 3)
+                    self._admission.start(job)
+            self.monitor.step(report, started)
+            for job in report.changed:
+                if job.done:
+                    self._close(job)
+            changed += report.changed
+        self.monitor.tick()
+        return changed
+
+    def cancel(self, job: Job, error: CarpoolError | None = None) -> None:
+        """Frees the job's rows. Without an error of the host's own, its caller has left."""
+        if job in self._open:
+            self.engine.cancel(job)
+            job.error = error or Cancelled("the request was cancelled")
+            self._close(job)
+
+    def close(self) -> None:
+        for job in list(self._open):
+            self.cancel(job, Unavailable("the server is shutting down"))
+        self.engine.close()
+
+    def _submit_request(self, jobs: Sequence[Job], bounded: bool) -> None:
+        try:
+            prepared = self._prepare(jobs, bounded)
+        except (Overloaded, TooBig) as refusal:
+            prepared = {}
+            for job in jobs:
+                job.error = refusal
+        for job in jobs:
+            job.submitted = True
+            if job.error:
+                self.monitor.error(job.error)
+                continue
+            self.engine.add(prepared[job])
+            self._admission.enter(job)
+            self._open.add(job)
+            if job.parameters.deadline_ms:
+                self._deadlines[job] = job.arrived + job.parameters.deadline_ms / 1000
+
+    def _prepare(self, jobs: Sequence[Job], bounded: bool) -> dict[Job, object]:
+        runnable = [job for job in jobs if not job.error]
+        if bounded:
+            self._admission.check_inputs(runnable)
+        prepared, tokens = {}, 0
+        for job in runnable:
+            try:
+                prepared[job] = self.engine.prepare(job)
+                tokens += job.prompt_tokens
+            except CarpoolError as error:
+                job.error = error
+            except Exception:
+                log.exception("An input could not be prepared")
+                job.error = CarpoolError("the input could not be prepared; see the server's log")
+            if bounded:
+                self._admission.check_size(tokens)
+        if bounded:
+            self._admission.check_tokens(tokens)
+        return prepared
+
+    def _end_overdue(self) -> list[Job]:
+        now = time.monotonic()
+        overdue = [job for job, deadline in self._deadlines.items() if deadline <= now]
+        for job in overdue:
+            self.engine.cut_short(job)
+            self._close(job)
+        return overdue
+
+    def _close(self, job: Job) -> None:
+        self._open.remove(job)
+        self._deadlines.pop(job, None)
+        self._admission.leave(job)
+        self.monitor.finish(job)
