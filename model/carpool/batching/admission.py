@@ -25,7 +25,9 @@ class Admission:
         """The part of the check that needs no tokenising, so that a refusal is quick."""
         rows = sum(job.parameters.rows for job in jobs)
         _check(rows, self._open_rows, self._max_rows, "inputs", "max_queued_inputs")
-        _check(1, len(self._open_by_caller), self._settings.max_requests, "requests", "max_requests")
+        _check(
+            1, len(self._open_by_caller), self._settings.max_requests, "requests", "max_requests"
+        )
 
     def check_size(self, tokens: int) -> None:
         """Whether a request with this many tokens could be let in, even to an idle server."""

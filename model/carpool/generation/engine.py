@@ -110,7 +110,9 @@ class GenerationEngine:
             report.tokens[job] = report.tokens.get(job, 0) + granted * len(sequence.rows)
         return report
 
-    def _apply(self, ready: dict[Decoding, list[Draw]], picks: Iterator[list[Pick] | None]) -> list[Job]:
+    def _apply(
+        self, ready: dict[Decoding, list[Draw]], picks: Iterator[list[Pick] | None]
+    ) -> list[Job]:
         saw_nan = False
         advanced = []
         for decoding, draws in ready.items():

@@ -74,7 +74,9 @@ def _min_new(asked: Parameters, given: int, profile: ModelProfile) -> int:
         return asked.min_new_tokens
     if asked.min_length is not None:
         return asked.min_length - given
-    return int(profile.defaults.get("min_new_tokens", profile.defaults.get("min_length", 0) - given))
+    return int(
+        profile.defaults.get("min_new_tokens", profile.defaults.get("min_length", 0) - given)
+    )
 
 
 def _check_order(asked: Parameters) -> None:

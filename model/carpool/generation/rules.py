@@ -68,7 +68,11 @@ class Rules:
         self.returns = asked.num_return_sequences or 1
         _check(options, self.returns)
 
-        eos = profile.default_ids("eos_token_id") if asked.eos_token_id is None else asked.eos_token_id
+        eos = (
+            profile.default_ids("eos_token_id")
+            if asked.eos_token_id is None
+            else asked.eos_token_id
+        )
         self.end_ids = frozenset(eos)
         self.eos_ids = frozenset() if asked.ignore_eos else self.end_ids
         self.stop_ids = frozenset(asked.stop_token_ids)

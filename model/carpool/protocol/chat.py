@@ -128,7 +128,9 @@ class ChatDialect(OpenAiDialect):
 
 def _ending(answer: Answer, calls: Sequence[object]) -> dict[str, object]:
     reason = ending(answer)
-    return {"finish_reason": "tool_calls"} if calls and reason["finish_reason"] == "stop" else reason
+    return (
+        {"finish_reason": "tool_calls"} if calls and reason["finish_reason"] == "stop" else reason
+    )
 
 
 def _logprobs(job: Job, tokens: Sequence[Token]) -> dict[str, object] | None:

@@ -109,7 +109,9 @@ class OpenAiDialect(Dialect):
         choices: list[dict[str, object]] = []
         for job in jobs:
             for number in range(self._choices_per_job()):
-                choice = self._failed(job.error) if job.error else self.choice(job, job.answers[number])
+                choice = (
+                    self._failed(job.error) if job.error else self.choice(job, job.answers[number])
+                )
                 choices.append({"index": len(choices), **choice})
         return {
             **self._head,

@@ -76,7 +76,7 @@ def read_content_type(content_type: str | None) -> tuple[str, str | None]:
 def decode_body(raw: RawRequest) -> object:
     """The body as a JSON value. Plain text becomes `{"inputs": text}`."""
     media_type, charset = read_content_type(raw.content_type)
-    text = _decode_text(raw.body, charset)
+    text = decode_text(raw.body, charset)
     if media_type == "text/plain":
         return {"inputs": text}
     if not text.strip():
@@ -91,7 +91,7 @@ def decode_body(raw: RawRequest) -> object:
     return body
 
 
-def _decode_text(body: bytes, charset: str | None) -> str:
+def decode_text(body: bytes, charset: str | None = None) -> str:
     # A byte-order mark outranks the header: editors add one, and senders rarely know.
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         charset = "utf-16"

@@ -144,4 +144,6 @@ class _Builder:
             f"{str(self._dtype).removeprefix('torch.')}"
             + (f" with {', '.join(speedups)}" if speedups else "")
         )
-        return Traits(packed, may_pad, max_rows, max_tokens, min(fitting, usable), resident, summary)
+        return Traits(
+            packed, may_pad, max_rows, max_tokens, min(fitting, usable), resident, summary
+        )

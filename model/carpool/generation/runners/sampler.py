@@ -47,7 +47,9 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[list[Pick] | None]:
         columns += [top.indices.float(), top.values]
     # One copy to the host, which on a GPU is the step's only wait.
     results = torch.cat(columns, dim=1).tolist()
-    return [_picks(row, draw, count, alternatives) for row, draw in zip(results, draws, strict=True)]
+    return [
+        _picks(row, draw, count, alternatives) for row, draw in zip(results, draws, strict=True)
+    ]
 
 
 def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> list[Pick] | None:
@@ -55,7 +57,8 @@ def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> list[
         return None
     tops = row[1 + 4 * count :]
     others = tuple(
-        (int(tops[n]), max(tops[alternatives + n], _LEAST_LOGPROB)) for n in range(draw.alternatives)
+        (int(tops[n]), max(tops[alternatives + n], _LEAST_LOGPROB))
+        for n in range(draw.alternatives)
     )
     picks = []
     for start in range(1, 1 + 4 * min(count, draw.candidates), 4):
@@ -82,7 +85,9 @@ def _adjust(scores: Tensor, draws: list[Draw]) -> Tensor:
         flat[torch.tensor(biased, device=device)] += torch.tensor(amounts, device=device)
     for row, draw in enumerate(draws):
         if draw.allowed:
-            bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=vocab, bitorder="little")
+            bits = np.unpackbits(
+                np.frombuffer(draw.allowed, np.uint8), count=vocab, bitorder="little"
+            )
             scores[row].masked_fill_(torch.from_numpy(bits == 0).to(device), -math.inf)
         if draw.forced:
             scores[row] = -math.inf
@@ -110,7 +115,14 @@ def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, T
     """Scores after temperature and the filters, and the token that each column stands for."""
     device, vocab = scores.device, scores.shape[1]
     values = [
-        (s.temperature, max(s.top_k or vocab, s.min_kept), s.top_p, s.min_p, s.typical_p, s.min_kept)
+        (
+            s.temperature,
+            max(s.top_k or vocab, s.min_kept),
+            s.top_p,
+            s.min_p,
+            s.typical_p,
+            s.min_kept,
+        )
         for s in settings
     ]
     temperature, top_k, top_p, min_p, typical_p, min_kept = torch.tensor(

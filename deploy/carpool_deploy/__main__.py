@@ -1,0 +1,3 @@
+from carpool_deploy.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""`carpool bench`: the same workloads in process, beside transformers, and over HTTP."""

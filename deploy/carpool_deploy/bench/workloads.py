@@ -1,0 +1,64 @@
+"""The five workloads. Prompts are random token ids, decoding is greedy, and EOS is ignored."""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from carpool.errors import SetupError, unknown
+
+DEFAULT_VOCABULARY = 32_000
+
+# fmt: off
+_MIXED = [
+    (35, 37), (54, 9), (12, 16), (22, 36), (117, 17), (8, 11), (72, 32), (19, 46),
+    (23, 27), (264, 13), (70, 47), (28, 12), (143, 63), (113, 37), (43, 56), (27, 9),
+    (26, 15), (12, 11), (102, 18), (6, 17), (20, 35), (11, 20), (53, 39), (36, 7),
+    (27, 24), (17, 36), (26, 24), (44, 22), (97, 31), (53, 128), (384, 18), (64, 22),
+]
+# fmt: on
+
+
+class Item(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shapes: list[tuple[int, int]]
+    """Each request's prompt tokens and new tokens."""
+    shared_prefix: int = 0
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(new_tokens for _, new_tokens in self.shapes)
+
+    def items(self, vocabulary: int = DEFAULT_VOCABULARY) -> list[Item]:
+        """Fresh every time, so that no cache has seen them."""
+        ordinary = range(vocabulary // 32, vocabulary * 3 // 4)
+        prefix = random.choices(ordinary, k=self.shared_prefix)
+        return [
+            Item(prefix + random.choices(ordinary, k=length - len(prefix)), new_tokens)
+            for length, new_tokens in self.shapes
+        ]
+
+
+WARM_UP = Workload("warm-up", [(32, 4)] * 4)
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", [(32, 64)]),
+        Workload("uniform", [(32, 32)] * 32),
+        Workload("mixed", _MIXED),
+        Workload("rare_long", [(16, 16)] * 15 + [(768, 16)] + [(16, 16)] * 16),
+        Workload("shared_prefix", [(400, 24)] * 32, shared_prefix=384),
+    )
+}
+
+
+def choose(names: list[str] | None) -> list[Workload]:
+    for name in names or []:
+        if name not in WORKLOADS:
+            raise SetupError(f"{unknown('workload', name, WORKLOADS)} ({', '.join(WORKLOADS)})")
+    return [WORKLOADS[name] for name in names or WORKLOADS]

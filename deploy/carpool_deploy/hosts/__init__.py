@@ -1,0 +1,1 @@
+"""The local port, and the two things that can stand behind it."""

@@ -1,0 +1,121 @@
+"""The service in this process: the main thread steps it, and the HTTP thread feeds it."""
+
+import asyncio
+import queue
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from carpool import status
+from carpool.errors import SetupError, Unavailable
+from carpool.protocol.request import Request
+from carpool.protocol.wire import RawRequest, Reply
+from carpool.service import Service
+from carpool.settings import Settings
+from carpool_deploy.hosts.backend import Part, Parts
+
+_IDLE_POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class _Exchange:
+    raw: RawRequest
+    replies: asyncio.Queue[Reply] = field(default_factory=asyncio.Queue)
+    request: Request | None = None
+
+
+class EmbeddedBackend:
+    name = "embedded"
+
+    def __init__(self, settings: Settings, bundle: Path) -> None:
+        self.settings = settings
+        self._bundle = bundle
+        self._service: Service | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # An exchange is put here when it arrives, and again if its caller leaves.
+        self._inbox: queue.SimpleQueue[_Exchange] = queue.SimpleQueue()
+        self._open: dict[int, _Exchange] = {}
+
+    def start(self) -> None:
+        self._service = Service.load(self.settings, self._bundle)
+
+    def run(self, keep_going: Callable[[], bool]) -> None:
+        service = self._ready()
+        while keep_going():
+            self._send(self._take_arrivals(service))
+            self._send({job.caller for job in service.step()})
+            if (fault := service.engine.fault) and not service.busy:
+                raise SetupError(fault)
+
+    def close(self) -> None:
+        if self._service:
+            self._service.close()
+
+    async def invoke(self, raw: RawRequest) -> Parts:
+        self._ready()
+        self._loop = asyncio.get_running_loop()
+        exchange = _Exchange(raw)
+        self._inbox.put(exchange)
+        last = False
+        try:
+            while not last:
+                reply = await exchange.replies.get()
+                last = reply.last
+                yield Part.of(reply)
+        finally:
+            if not last:
+                self._inbox.put(exchange)
+
+    async def status(self, topic: str, after: int = 0) -> Any:
+        return status.read(self._ready(), topic, after)
+
+    async def disconnect(self) -> None:
+        self._loop = None
+
+    def _ready(self) -> Service:
+        if not self._service:
+            raise Unavailable("the model is still loading")
+        return self._service
+
+    def _take_arrivals(self, service: Service) -> set[int]:
+        """Returns the new callers, since some may already have their answer: a refusal."""
+        exchanges = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        if not exchanges and not service.busy:
+            with suppress(queue.Empty):
+                exchanges.append(self._inbox.get(timeout=_IDLE_POLL_SECONDS))
+        callers = set()
+        for exchange in exchanges:
+            if exchange.request:
+                self._drop(exchange.request)
+                continue
+            exchange.request = request = service.parse(exchange.raw)
+            service.submit(request.jobs)
+            self._open[request.caller] = exchange
+            callers.add(request.caller)
+        return callers
+
+    def _send(self, callers: set[int]) -> None:
+        outgoing = []
+        for caller in sorted(callers & self._open.keys()):
+            exchange = self._open[caller]
+            assert exchange.request
+            reply = exchange.request.reply(exchange.request.jobs)
+            if reply.body or reply.last:
+                outgoing.append((exchange, reply))
+            if reply.last:
+                self._drop(exchange.request)
+        if outgoing and self._loop:  # One wake-up of the HTTP thread per step, not per caller.
+            with suppress(RuntimeError):  # The loop has just closed.
+                self._loop.call_soon_threadsafe(_deliver, outgoing)
+
+    def _drop(self, request: Request) -> None:
+        self._open.pop(request.caller, None)
+        for job in request.jobs:
+            self._ready().cancel(job)
+
+
+def _deliver(outgoing: list[tuple[_Exchange, Reply]]) -> None:
+    for exchange, reply in outgoing:
+        exchange.replies.put_nowait(reply)
