@@ -27,10 +27,6 @@ class BadRequest(CarpoolError):
     code = 400
 
 
-class NotFound(CarpoolError):
-    code = 404
-
-
 class TooBig(CarpoolError):
     code = 413
 

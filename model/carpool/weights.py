@@ -36,7 +36,7 @@ def hub_options(settings: Settings) -> dict[str, Any]:
 
 def read_json(location: str, name: str, settings: Settings) -> Any:
     """One of the model's JSON files, or `None` if it has no such file."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         path = cached_file(location, name, revision=settings.revision)

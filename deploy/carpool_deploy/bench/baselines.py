@@ -1,4 +1,4 @@
-"""What a user of plain transformers would run. Each returns the number of tokens it was asked for."""
+"""What a user of plain transformers would run. Each returns the number of useful tokens."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -39,8 +39,10 @@ class PackedScheduler(Scheduler):
         self._release(sequence)
         sequence.rows = rows
 
-    def forget_prefixes(self) -> None:
+    def drain(self) -> list[Sequence]:
+        sequences = super().drain()
         self.pool.forget_prefixes()
+        return sequences
 
     def capacity(self, width: int) -> int:
         return self.pool.size // width * BLOCK_SIZE

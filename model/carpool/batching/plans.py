@@ -77,3 +77,7 @@ class Pick(NamedTuple):
     logprob: float | None = None
     """Under the model's own distribution, before penalties and temperature."""
     alternatives: tuple[tuple[int, float], ...] = ()
+
+
+Candidates = list[Pick] | None
+"""A draw's picks, best first. `None` if the model's scores were not finite."""

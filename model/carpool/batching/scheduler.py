@@ -65,11 +65,7 @@ class Scheduler(ABC):
         sequences = [*self.running, *self._in_arrival_order()]
         for sequence in sequences:
             self.remove(sequence)
-        self.forget_prefixes()
         return sequences
-
-    def forget_prefixes(self) -> None:  # noqa: B027
-        """Empties the prefix cache, where there is one."""
 
     def shrink(self, step: Step) -> bool:
         """Lowers the ceilings below a step that ran out of memory. False if none can be."""

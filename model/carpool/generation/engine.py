@@ -7,7 +7,7 @@ from itertools import islice
 from carpool.batching.blocks import BLOCK_SIZE, BlockPool
 from carpool.batching.packed import PackedScheduler
 from carpool.batching.padded import PaddedScheduler
-from carpool.batching.plans import Draw, Pick
+from carpool.batching.plans import Candidates, Draw
 from carpool.batching.quarantine import Quarantine
 from carpool.batching.scheduler import Scheduler, Step
 from carpool.batching.sequence import Sequence
@@ -34,6 +34,7 @@ class GenerationEngine:
         self._intake = Intake(profile, self.scheduler, settings)
         self._by_sequence: dict[Sequence, Decoding] = {}
         self._by_job: dict[Job, list[Decoding]] = {}
+        self._ceilings_before: dict[Sequence, tuple[int, int]] = {}
         log.info(
             "%s runs %s; KV memory holds %d tokens, and an input with its answer may have %d",
             *(settings.model_name, runner.traits.summary),
@@ -110,46 +111,62 @@ class GenerationEngine:
             report.tokens[job] = report.tokens.get(job, 0) + granted * len(sequence.rows)
         return report
 
-    def _apply(
-        self, ready: dict[Decoding, list[Draw]], picks: Iterator[list[Pick] | None]
-    ) -> list[Job]:
-        saw_nan = False
-        advanced = []
+    def _apply(self, ready: dict[Decoding, list[Draw]], picks: Iterator[Candidates]) -> list[Job]:
+        advanced, saw_nan = [], []
         for decoding, draws in ready.items():
             rows = list(islice(picks, len(draws)))
             if decoding.job.error:  # Another of its sequences has just failed.
                 continue
-            saw_nan |= None in rows
+            if None in rows:
+                saw_nan.append(decoding)
+                continue
+            advanced.append(decoding)
+            self._ceilings_before.pop(decoding.sequence, None)
             try:
-                if decoding.advance(_usable(rows), self.scheduler):
+                if not any(rows):
+                    raise BadRequest("the grammar and the parameters allow no next token")
+                if decoding.advance([row or [] for row in rows], self.scheduler):
                     self._retire(decoding)
-                else:
-                    advanced.append(decoding.sequence)
             except Exception as error:
                 self._fail(decoding.job, error)
-        for sequence in advanced:
-            self._queue.acquit(sequence)
-        if saw_nan:  # It may be in cached blocks too.
-            self.scheduler.forget_prefixes()
-        return list(dict.fromkeys(decoding.job for decoding in ready))
+        for decoding in advanced:
+            self._queue.acquit(decoding.sequence)
+        failed = self._isolate_nan(saw_nan) if saw_nan else []
+        return list(dict.fromkeys([*(decoding.job for decoding in advanced), *failed]))
+
+    def _isolate_nan(self, decodings: list[Decoding]) -> list[Job]:
+        """The NaN may have come through a shared prefix, so each gets a try on a clean cache."""
+        first = decodings[0]
+        if first.sequence is self._queue.on_trial:
+            message = "the model's scores for this input are not finite; try a wider dtype"
+            return self._fail_alone(first.job, CarpoolError(message))
+        self._queue.restart([d.sequence for d in decodings if not d.job.error])
+        return []
 
     def _recover(self, step: Step, error: Exception) -> list[Job]:
         """Only an input that fails by itself is failed. Returns that input, if this was one."""
-        sequences = list(step.grants)
+        sequences, scheduler = list(step.grants), self.scheduler
         if is_out_of_memory(error):
-            if self.scheduler.shrink(step):
+            for sequence in sequences:
+                ceilings = scheduler.max_rows, scheduler.max_tokens
+                self._ceilings_before.setdefault(sequence, ceilings)
+            if scheduler.shrink(step):
                 log.warning(
                     "Out of memory; passes now hold at most %d rows and %d tokens",
-                    *(self.scheduler.max_rows, self.scheduler.max_tokens),
+                    *(scheduler.max_rows, scheduler.max_tokens),
                 )
                 self._queue.restart([])
                 return []
+            # It was this input and not the batch, so the others need not pay for it.
+            scheduler.max_rows, scheduler.max_tokens = self._ceilings_before[sequences[0]]
             error = TooBig("the input does not fit in memory even by itself; shorten it")
         elif len(sequences) > 1:
-            log.warning("A pass raised %r; trying its inputs one by one", type(error).__name__)
+            log.warning("A pass raised %s; trying its inputs one by one", type(error).__name__)
             self._queue.restart(sequences)
             return []
-        job = self._by_sequence[sequences[0]].job
+        return self._fail_alone(self._by_sequence[sequences[0]].job, error)
+
+    def _fail_alone(self, job: Job, error: Exception) -> list[Job]:
         self._fail(job, error)
         self._queue.restart([])
         return [job]
@@ -164,18 +181,10 @@ class GenerationEngine:
     def _retire(self, decoding: Decoding) -> None:
         self._queue.remove(decoding.sequence)
         del self._by_sequence[decoding.sequence]
+        self._ceilings_before.pop(decoding.sequence, None)
         self._by_job[decoding.job].remove(decoding)
         if not self._by_job[decoding.job]:
             del self._by_job[decoding.job]
-
-
-def _usable(rows: list[list[Pick] | None]) -> list[list[Pick]]:
-    usable = [row for row in rows if row is not None]
-    if len(usable) < len(rows):
-        raise CarpoolError("the model's scores for this input are not finite; try a wider dtype")
-    if not any(usable):
-        raise BadRequest("no token is allowed next: the grammar and the parameters rule all out")
-    return usable
 
 
 def _scheduler(traits: Traits, profile: ModelProfile, settings: Settings) -> Scheduler:

@@ -29,7 +29,7 @@ class Fields(BaseModel):
             elif field not in cls.model_fields:
                 raise BadRequest(unknown("parameter", name, [*cls.model_fields, *cls.aliases]))
             elif value is not None:
-                if values.get(field, value) != value:
+                if field in values and values[field] != value:
                     raise BadRequest(f"{spelled[field]} and {name} disagree; give only one")
                 values[field] = value
                 spelled.setdefault(field, name)

@@ -1,11 +1,12 @@
 """The bundle's own `preprocess` and `postprocess` functions."""
 
+import inspect
 import logging
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from carpool.errors import CarpoolError, SetupError
 from carpool.protocol.wire import to_json
@@ -13,6 +14,9 @@ from carpool.protocol.wire import to_json
 log = logging.getLogger(__name__)
 
 HOOKS_FILE = Path("model/hooks.py")
+_ARGUMENTS = {"preprocess": ("body",), "postprocess": ("reply", "body")}
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,13 @@ class Hooks:
         hooks = cls(names.get("preprocess"), names.get("postprocess"))
         if hooks == cls():
             raise SetupError(f"{HOOKS_FILE} defines neither preprocess nor postprocess")
+        for name, arguments in _ARGUMENTS.items():
+            try:
+                inspect.signature(names.get(name, lambda *_: None)).bind(*arguments)
+            except TypeError:
+                raise SetupError(
+                    f"in {HOOKS_FILE}, {name} must be defined as {name}({', '.join(arguments)})"
+                ) from None
         return hooks
 
     def before(self, body: object) -> object:
@@ -44,7 +55,7 @@ class Hooks:
         return _guarded("postprocess", lambda: to_json(hook(reply, body)))
 
 
-def _guarded(name: str, call: Callable[[], Any]) -> Any:
+def _guarded(name: str, call: Callable[[], Result]) -> Result:
     try:
         return call()
     except CarpoolError:

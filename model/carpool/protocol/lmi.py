@@ -119,7 +119,7 @@ class LmiDialect(Dialect):
             "peak_batch_size": job.peak_batch_size,
         }
         if self._format == "tgi":
-            details |= {"prefill": []} if with_tokens else {"input_length": job.prompt_tokens}
+            details.update(prefill=[], input_length=job.prompt_tokens)
         if with_tokens:
             details["tokens"] = [self._token(token) for token in generated]
             if job.parameters.top_n_tokens:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from carpool.batching.plans import Draw, Pick, Plan
+from carpool.batching.plans import Candidates, Draw, Plan
 from carpool.generation.runners.sampler import sample
 
 
@@ -27,8 +27,7 @@ class Runner(Protocol):
     @property
     def fault(self) -> str | None: ...
 
-    def run(self, plan: Plan, draws: list[Draw]) -> list[list[Pick] | None]:
-        """Each draw's candidates, best first, or `None` where the model's scores are not finite."""
+    def run(self, plan: Plan, draws: list[Draw]) -> list[Candidates]: ...
 
     def close(self) -> None: ...
 
@@ -45,7 +44,7 @@ class LocalRunner:
     fault: str | None = None
 
     @torch.inference_mode()
-    def run(self, plan: Plan, draws: list[Draw]) -> list[list[Pick] | None]:
+    def run(self, plan: Plan, draws: list[Draw]) -> list[Candidates]:
         logits = self.model.logits(plan)
         return sample(logits, draws) if draws else []
 

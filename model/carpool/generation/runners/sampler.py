@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from carpool.batching.plans import Draw, Pick, Sampling
+from carpool.batching.plans import Candidates, Draw, Pick, Sampling
 from carpool.generation.runners.noise import gumbel_noise
 
 # Rows with a top_k up to this are filtered on their top tokens only.
@@ -14,7 +14,7 @@ _NARROW_TOP_K = 1024
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[list[Pick] | None]:
+def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
     logits = logits.float()
     is_finite = logits.amax(dim=-1).isfinite()  # A NaN anywhere in a row makes its maximum NaN.
     logprobs = None
@@ -52,7 +52,7 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[list[Pick] | None]:
     ]
 
 
-def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> list[Pick] | None:
+def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> Candidates:
     if not row[0]:
         return None
     tops = row[1 + 4 * count :]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _TYPICAL_ROWS = 32
+_READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without calling it.
 _FLOAT32_ROUNDING = 2**-24
 
 
@@ -24,7 +25,7 @@ def prepack_weights(model: nn.Module) -> None:
     for parent in [module for module in model.modules() if type(module) not in (nn.Linear, Conv1D)]:
         for name, _ in list(parent.named_children()):
             child = getattr(parent, name)
-            if type(child) is nn.Linear:
+            if type(child) is nn.Linear and name not in _READ_DIRECTLY:
                 setattr(parent, name, PrepackedLinear(child.weight, child.bias))
             elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed
                 setattr(parent, name, PrepackedLinear(child.weight.T, child.bias))

@@ -1,0 +1,45 @@
+import os
+
+# Before anything imports boto3 or starts DJL: no telemetry, no metadata calls, no real keys.
+os.environ.update(
+    OPT_OUT_TRACKING="true",
+    DJL_OFFLINE="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    LANGSMITH_TRACING="false",
+    DO_NOT_TRACK="1",
+    NO_PROXY="127.0.0.1,localhost",
+)
+for name in [name for name in os.environ if name.startswith("OPTION_")]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model, by architecture."""
+    from support import tiny_models
+
+    root = tmp_path_factory.mktemp("tiny")
+
+    def folder(name="llama"):
+        if not (root / name).exists():
+            tiny_models.save(name, root / name)
+        return str(root / name)
+
+    return folder

@@ -1,0 +1,159 @@
+"""Real `carpool serve` processes on loopback."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import cache
+from http.client import HTTPConnection
+from pathlib import Path
+
+import boto3
+import psutil
+import requests
+from botocore.config import Config
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.names import ROOT
+from support.needs import require
+
+HOSTS = ("embedded", "djl-rolling", "djl-dynamic")
+CARPOOL = (sys.executable, "-m", "carpool_deploy")
+# Long enough that requests sent at once share a dynamic batch on a busy machine.
+BATCH_DELAY_MS = 300
+
+
+@cache
+def path_with_djl():
+    """PATH with a `djl-serving` on it: the full server if installed, else DJL's engine alone."""
+    if shutil.which("djl-serving"):
+        return os.environ["PATH"]
+    require(shutil.which("java") and shutil.which("mvn"), "Java 17 and Maven, or djl-serving")
+    folder = ROOT / "tests" / "djl"
+    fetch = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=target/lib"]
+    subprocess.run(fetch, cwd=folder, check=True)
+    return f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    def __init__(self, command, host, env=None, cwd=None, url=None):
+        self.host = host
+        self.url = url
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        environment = os.environ | ({} if host == "embedded" else {"PATH": path_with_djl()})
+        self.process = subprocess.Popen(
+            command, stdout=self._log, stderr=subprocess.STDOUT, env=environment | (env or {}),
+            cwd=cwd,
+        )  # fmt: skip
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    @property
+    def shares_status(self):
+        """A dynamic batch has one status for all its requests."""
+        return self.host == "djl-dynamic"
+
+    def wait_until_ready(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at (http://\S+)", self.log)
+
+        self.url = wait_until(announced, 300)[1]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self, sign=signal.SIGINT):
+        self.process.send_signal(sign)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def get(self, path):
+        return requests.get(self.url + path, timeout=60)
+
+    def post(self, body, content_type="application/json", path="/invocations", **options):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": content_type} | options.pop("headers", {})
+        return requests.post(self.url + path, data, headers=headers, timeout=300, **options)
+
+    def connect_and_send(self, body):
+        """Sends a request without reading its reply, and hangs up when the block ends."""
+        connection = HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", "/invocations", json.dumps(body))
+        return closing(connection)
+
+    def together(self, *bodies):
+        """Sends separate requests at once. A tuple is a body with its content type."""
+        barrier = threading.Barrier(len(bodies))
+
+        def send(body):
+            barrier.wait()
+            return self.post(*body) if isinstance(body, tuple) else self.post(body)
+
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            return list(pool.map(send, bodies))
+
+    def runtime(self):
+        config = Config(read_timeout=300, retries={"total_max_attempts": 1})
+        return boto3.client("sagemaker-runtime", endpoint_url=self.url, config=config)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return sum(s.value for family in families for s in family.samples if s.name == name)
+
+    def last_step(self):
+        return max((step["step"] for step in self.get("/timeline").json()), default=0)
+
+
+def start(host, model_id=None, bundle=None, env=None, port=0, **settings):
+    command = [*CARPOOL, "serve", "--port", str(port), *([str(bundle)] if bundle else [])]
+    command += ["--model", model_id] if model_id else []
+    if host != "embedded":
+        command += ["--djl", host.removeprefix("djl-")]
+    if host == "djl-dynamic":
+        settings.setdefault("max_batch_delay", BATCH_DELAY_MS)
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    return Server(command, host, env)
+
+
+@contextmanager
+def serving(host, model_id=None, **options):
+    server = start(host, model_id, **options)
+    try:
+        server.wait_until_ready()
+        yield server
+    finally:
+        server.stop()

@@ -1,0 +1,84 @@
+"""Tiny random models of many architectures, with a tokenizer of one token per byte."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
+EOS = 2
+VOCAB = 260
+CONTEXT = 256
+
+_TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
+# Large weights, so that every token of the context sways the next one.
+_PLAIN = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+_PLAIN |= {"initializer_range": 0.3}
+_DECODER = _PLAIN | {"max_position_embeddings": CONTEXT}
+_LLAMA = _DECODER | {"intermediate_size": 96, "num_key_value_heads": 3}
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+_LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 8.0}
+_LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+_BART = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in
+         (("layers", 2), ("attention_heads", 6), ("ffn_dim", 96))}  # fmt: skip
+
+PACKED = {
+    "llama": ("llama", _LLAMA),
+    "llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3_ROPE}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 8}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}),
+    "qwen2": ("qwen2", _LLAMA | {"use_sliding_window": True, "sliding_window": 8,
+                                 "max_window_layers": 1}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16}),
+    "gemma2": ("gemma2", _LLAMA | {"head_dim": 16, "sliding_window": 8,
+                                   "attn_logit_softcapping": 2.0, "tie_word_embeddings": False}),
+    "phi3": ("phi3", _LLAMA),
+    "gpt2": ("gpt2", _DECODER),
+    "gpt_neox": ("gpt_neox", _DECODER | {"intermediate_size": 96}),
+    "opt": ("opt", _DECODER | {"ffn_dim": 96, "word_embed_proj_dim": 48, "init_std": 0.3}),
+}  # fmt: skip
+PADDED = {
+    "falcon": ("falcon", _DECODER),
+    "bloom": ("bloom", _PLAIN | {"tie_word_embeddings": False}),
+    "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 2, "initializer_range": 0.5}),
+    "phi3_longrope": ("phi3", _LLAMA | {"rope_parameters": _LONG_ROPE,
+                                        "original_max_position_embeddings": 32}),
+    "t5": ("t5", {"d_model": 48, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 6,
+                  "decoder_start_token_id": 0, "initializer_factor": 3.0}),
+    "bart": ("bart", _BART | {"d_model": 48, "max_position_embeddings": CONTEXT, "init_std": 0.3}),
+}  # fmt: skip
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+)
+
+
+def save(name, folder, **changes):
+    model_type, options = (PACKED | PADDED)[name]
+    config = AutoConfig.for_model(model_type, **(_TOKENS | options | changes))
+    torch.manual_seed(0)
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = auto_class.from_config(config)
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1 and ("bias" in key or "norm" in key):  # They start as 0 and 1.
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
+def tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(SPECIAL + alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=CONTEXT,
+        chat_template=CHAT_TEMPLATE,
+        **dict(zip(("pad_token", "bos_token", "eos_token", "unk_token"), SPECIAL, strict=True)),
+    )

@@ -1,0 +1,95 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from carpool_deploy.terminal import harmless
+from support.names import GPT2, SMOL, S
+from support.oracle import oracle
+from support.servers import CARPOOL, serving
+
+
+def carpool(*arguments, **options):
+    return subprocess.run([*CARPOOL, *arguments], capture_output=True, **options)
+
+
+def test_help_imports_nothing_slow():
+    imports = carpool("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
+    assert "generate" in imports.stdout
+    assert not any(f" {name}\n" in imports.stderr for name in ("torch", "pydantic", "boto3"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve --prot 1", "No such option"),
+        ("serve --set dtpye=fp16", 'did you mean "dtype"'),
+        ("serve --set dtype", "--set takes KEY=VALUE"),
+        ("serve --djl fast", "--djl takes rolling or dynamic"),
+        ("serve --djl", "djl-serving is not on PATH; install it"),
+        ("serve org/model", "to name a model, use --model"),
+        ("generate hi -p temprature=1", 'did you mean "temperature"'),
+        ("generate", "no prompt"),
+        ("bench --workload mixd", 'did you mean "mixed"'),
+        ("bench --url localhost:1", "must start with http://"),
+    ],
+)
+def test_a_mistake_is_one_line_with_the_fix(arguments, message):
+    result = carpool(*arguments.split(), env=os.environ | {"PATH": ""}, input="", text=True)
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert message in line
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = carpool("serve", "--port", str(taken.getsockname()[1]), text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "choose another --port" in result.stderr
+
+
+def test_generate_answers_the_good_prompts_and_reports_the_bad():
+    result = carpool("generate", "--model", GPT2, "--max-new-tokens=4", "", S, text=True)
+    assert result.stdout == oracle(GPT2).text(S, max_new_tokens=4) + "\n"
+    assert result.returncode == 1
+    assert "prompt 1: the prompt is empty" in result.stderr
+
+
+def test_generate_reads_a_file_as_windows_saves_it(tiny):
+    piped = "één\r\n\r\ntwo\r\n".encode("utf-16")
+    result = carpool("generate", "--model", tiny(), "--json", "-p", "num_beams=2", input=piped)
+    texts = [json.loads(line)["generated_text"] for line in result.stdout.splitlines()]
+    assert texts == [oracle(tiny()).text(prompt, num_beams=2) for prompt in ("één", "two")]
+
+
+def test_model_text_cannot_drive_the_terminal():
+    assert harmless("a\x1b[2J\x9b\r\né") == "a\\x1b[2J\\x9b\\r\né"
+
+
+def test_bench_beside_transformers(tiny):
+    result = carpool("bench", "--model", tiny(), "--workload=single", "--runs=1", "--json")
+    assert result.returncode == 0, result.stderr
+    single = json.loads(result.stdout)["workloads"]["single"]
+    assert single["vs_padded"] == pytest.approx(single["carpool"] / single["padded"])
+    assert single["vs_continuous"] == pytest.approx(single["carpool"] / single["continuous"])
+
+
+def test_bench_over_http():
+    with serving("embedded", GPT2) as server:
+        options = "--workload=uniform", "--runs=1", "--rate=50", "--json"
+        result = carpool("bench", "--url", server.url, *options)
+        generated = server.metric("carpool_generated_tokens_total")
+    figures = json.loads(result.stdout)["workloads"]["uniform"]
+    assert (generated, figures["refused"]) == (32 * 32 + 4 * 4, 0)
+    assert figures["first_token_p50_ms"] < figures["total_p50_ms"] <= figures["total_p99_ms"]
+
+
+def test_the_demo():
+    command = [sys.executable, "-m", "carpool_deploy.demo", "--model", SMOL]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "runs packed" in result.stderr
+    assert "passes of 9" in result.stdout
+    assert "and the same answers" in result.stdout

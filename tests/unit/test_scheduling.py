@@ -1,0 +1,199 @@
+"""The schedulers against a pretend KV memory, with no model."""
+
+import itertools
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from carpool.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from carpool.batching.packed import PackedScheduler
+from carpool.batching.padded import PaddedScheduler
+from carpool.batching.sequence import Row, Sequence
+
+_fresh = itertools.count(100)
+
+
+def sequence(prompt, new=4, caller=0, width=1):
+    tokens = [next(_fresh) for _ in range(prompt)] if isinstance(prompt, int) else list(prompt)
+    return Sequence(caller, [Row(tokens)], len(tokens) + new, width)
+
+
+def packed(blocks=1000, rows=8, tokens=64, **pool):
+    return PackedScheduler(BlockPool(blocks, **pool), rows, tokens)
+
+
+def padded(rows=8, tokens=512):
+    return PaddedScheduler(10**6, rows, tokens, max_length=10**4, may_pad=True)
+
+
+class Driver:
+    """Stands in for engine and runner, and checks that each row would read its own history."""
+
+    def __init__(self, scheduler, *sequences):
+        self.scheduler = scheduler
+        self.open = set()
+        self.random = random.Random(0)
+        self._slots = {}
+        self._caches = {}
+        self.add(*sequences)
+
+    def add(self, *sequences):
+        for new in sequences:
+            self.scheduler.add(new)
+            self.open.add(new)
+
+    def remove(self, gone):
+        self.scheduler.remove(gone)
+        self.open.remove(gone)
+
+    def step(self):
+        step = self.scheduler.plan()
+        assert step.grants
+        rows = [row for granted in step.grants for row in granted.rows]
+        is_packed = isinstance(self.scheduler, PackedScheduler)
+        (self._run_packed if is_packed else self._run_padded)(step.plan, rows)
+        for granted, count in step.grants.items():
+            granted.computed += count
+            if not granted.owed:
+                self._extend(granted)
+        return step
+
+    def finish(self):
+        steps = []
+        while self.open:
+            steps.append(self.step())
+            assert len(steps) < 50_000
+        assert self.scheduler.memory_used == 0
+        return steps
+
+    def _extend(self, grown):
+        if grown.length + 1 == grown.max_length:
+            self.remove(grown)
+            return
+        if grown.width > 1:
+            self.scheduler.branch(grown, self.random.choices(range(len(grown.rows)), k=grown.width))
+        for row in grown.rows:
+            row.tokens.append(self.random.randrange(3))
+
+    def _run_packed(self, plan, rows):
+        def slot(span, position):
+            return span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+        for source, target in plan.copies:
+            for offset in range(BLOCK_SIZE):
+                self._slots[target, offset] = self._slots.get((source, offset))
+        for span, row in zip(plan.spans, rows, strict=True):
+            for position in range(span.start, span.end):
+                self._slots[slot(span, position)] = row.tokens[: position + 1]
+        for span, row in zip(plan.spans, rows, strict=True):
+            for position in range(span.end):
+                assert self._slots[slot(span, position)] == row.tokens[: position + 1]
+
+    def _run_padded(self, plan, rows):
+        earlier = [[]] * len(rows)
+        if plan.parents is not None:
+            earlier = [self._caches[plan.cohort][parent] for parent in plan.parents]
+        self._caches[plan.cohort] = [a + b for a, b in zip(earlier, plan.tokens, strict=True)]
+        assert self._caches[plan.cohort] == [row.tokens for row in rows]
+
+
+ARRIVALS = st.lists(
+    st.tuples(
+        st.integers(1, 50),  # prompt tokens, all drawn from one text so that prefixes are shared
+        st.integers(1, 24),  # new tokens
+        st.integers(0, 2),  # caller
+        st.sampled_from([1, 1, 2, 3]),  # beams
+        st.integers(0, 6),  # steps before the next arrival
+        st.booleans(),  # whether it is cancelled after them
+    ),
+    min_size=1,
+    max_size=12,
+)
+
+
+@settings(max_examples=300)
+@given(ARRIVALS, st.integers(3, 9), st.integers(3, 70), st.integers(0, 6), st.booleans())
+def test_any_traffic_finishes_within_budget_and_leaks_nothing(arrivals, rows, tokens, spare, packs):
+    blocks = max(blocks_for(prompt + new) * width for prompt, new, _, width, *_ in arrivals) + spare
+    driver = Driver(packed(blocks, rows, tokens, resident=2) if packs else padded(rows, tokens))
+    steps = []
+    for prompt, new, caller, width, pause, is_cancelled in arrivals:
+        driver.add(arrival := sequence(range(prompt), new, caller, width))
+        steps += [driver.step() for _ in range(pause) if driver.open]
+        if is_cancelled and arrival in driver.open:
+            driver.remove(arrival)
+    for step in steps + driver.finish():
+        assert len(step.plan.spans if packs else step.plan.tokens) <= rows
+        assert not packs or sum(len(span.tokens) for span in step.plan.spans) <= tokens
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_running_rows():
+    driver = Driver(packed(tokens=32), running := sequence(4, new=50))
+    driver.step()
+    driver.add(long := sequence(100))
+    assert [driver.step().grants for _ in range(4)] == [
+        {running: 1, long: granted} for granted in (31, 31, 31, 7)
+    ]
+
+
+def test_a_finished_row_gives_its_seat_to_the_next_at_once():
+    quick, slow, waiting = sequence(3, new=1), sequence(3, new=9), sequence(3)
+    driver = Driver(packed(rows=2), quick, slow, waiting)
+    assert [set(driver.step().grants) for _ in range(2)] == [{quick, slow}, {slow, waiting}]
+
+
+def test_a_prefix_is_computed_once_even_within_a_burst():
+    burst = [sequence([*range(32), 900 + n]) for n in range(4)]
+    step = Driver(packed(), *burst).step()
+    assert list(step.grants.values()) == [33, 1, 1, 1]
+    assert list(step.reused.values()) == [0, 32, 32, 32]
+
+
+def test_prefix_caching_can_be_turned_off():
+    twins = [sequence(range(20)), sequence(range(20))]
+    assert list(Driver(packed(reuse_prefixes=False), *twins).step().grants.values()) == [20, 20]
+
+
+def test_old_prefixes_make_way_before_more_memory_is_touched():
+    driver = Driver(packed(rows=1, resident=8), *(sequence(40) for _ in range(30)))
+    blocks = {b for step in driver.finish() for span in step.plan.spans for b in span.blocks}
+    assert max(blocks) == 7
+
+
+def test_the_newest_is_preempted_when_memory_runs_out():
+    old, new = sequence(16, new=9), sequence(16, new=9)
+    driver = Driver(packed(blocks=3), old, new)
+    assert [set(driver.step().grants) for _ in range(2)] == [{old, new}, {old}]
+    assert (driver.scheduler.preemptions, new.length) == (1, 17)
+
+
+def test_a_list_of_1000_does_not_starve_one_prompt():
+    for scheduler in (packed(), padded()):
+        driver = Driver(scheduler, *(sequence(4, new=500, caller=1) for _ in range(1000)))
+        driver.step()
+        driver.add(single := sequence(4, caller=2))
+        assert any(single in driver.step().grants for _ in range(2))
+
+
+def test_a_huge_prompt_does_not_block_a_new_caller():
+    driver = Driver(packed(), sequence(2000, caller=1))
+    driver.step()
+    driver.add(short := sequence(5, caller=2))
+    assert driver.step().grants[short] == 5
+
+
+def test_a_long_input_waits_a_bounded_time_amid_a_flow_of_short_ones():
+    for scheduler in (packed(), padded()):
+        driver = Driver(scheduler, *(sequence(8, caller=-n) for n in range(1, 9)))
+        driver.add(long := sequence(400, new=1, caller=0))
+        for caller in range(1, 40):
+            driver.add(sequence(8, caller=caller), sequence(8, caller=caller))
+            driver.step()
+        assert long not in driver.open
+
+
+def test_a_rare_long_input_does_not_pad_the_others():
+    driver = Driver(padded(tokens=4096), sequence(10), sequence(400), sequence(14))
+    starts = [step.plan.tokens for step in driver.finish() if step.plan.parents is None]
+    assert [[len(row) for row in start] for start in starts] == [[10, 14], [400]]

@@ -1,0 +1,40 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from carpool.generation.text import Detokenizer, StopStrings
+
+LETTERS = st.text("abc", max_size=4)
+
+
+def decode_bytes(ids):
+    return bytes(ids).decode(errors="replace")
+
+
+@given(st.text(max_size=5), st.text(max_size=20) | st.binary(max_size=20))
+def test_pieces_join_to_the_whole_decoding(prompt, answer):
+    ids = list(answer.encode() if isinstance(answer, str) else answer)
+    text = Detokenizer(decode_bytes, list(prompt.encode()))
+    pieces = [text.add(token) for token in ids]
+    assert "".join(pieces) + text.rest() == decode_bytes(ids)
+    assert not any(piece.endswith("\ufffd") for piece in pieces)
+
+
+def test_a_leading_space_survives_a_tokenizer_that_strips_it():
+    def decode(ids):
+        return "".join(["", " one", " two"][token] for token in ids).lstrip()
+
+    text = Detokenizer(decode, [1])
+    assert [text.add(token) for token in (2, 0, 1)] == [" two", "", " one"]
+
+
+@given(st.lists(LETTERS, max_size=8), st.lists(LETTERS.filter(bool), max_size=3))
+def test_text_ends_where_the_first_completed_stop_string_begins(pieces, stops):
+    seen = expected = ""
+    for piece in pieces:
+        expected = seen = seen + piece
+        if starts := [seen.index(stop) for stop in stops if stop in seen]:
+            expected = seen[: min(starts)]
+            break
+    matcher = StopStrings(stops)
+    assert "".join(map(matcher.add, pieces)) + matcher.rest() == expected
+    assert matcher.found == (expected != seen)
