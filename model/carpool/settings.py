@@ -17,7 +17,9 @@ ENVIRONMENT_PREFIX = "OPTION_"
 ReplyFormat = Literal["lmi", "tgi", "pipeline"]
 
 # DJL's own keys that are spelled nearly like one of ours.
-_DJL_KEYS = frozenset({"model_dir", "max_dynamic_batch_size", "pipeline_parallel_degree"})
+_DJL_KEYS = frozenset(
+    {"device_id", "model_dir", "max_dynamic_batch_size", "pipeline_parallel_degree"}
+)
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:

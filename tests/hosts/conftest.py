@@ -11,8 +11,9 @@ def server(request):
         yield running
 
 
-@pytest.fixture
-def live_server(server):
-    if server.shares_status:
-        pytest.skip("dynamic mode answers only when its whole batch is done")
-    return server
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        marker = item.get_closest_marker("only_on")
+        return not marker or item.callspec.params["server"] in marker.args
+
+    items[:] = filter(applies, items)

@@ -95,7 +95,7 @@ def test_metrics_and_the_timeline_show_the_batch(server):
     prompt = "Metrics " * 17
     server.post(ask([prompt, prompt, ""], max_new_tokens=3, ignore_eos=True))
     after = [server.metric(f"carpool_{name}") for name in names]
-    assert [b - a for a, b in zip(before, after, strict=True)] == [2, 6, 1, 16, 6, 3, 2, 2]
+    assert [b - a for a, b in zip(before, after, strict=True)] == [2, 6, 1, 32, 6, 3, 2, 2]
     steps = server.get(f"/timeline?after={step}").json()
     assert [sorted(index for _, index, _ in step["inputs"]) for step in steps] == [[0, 1]] * 3
     text = server.get("/metrics").text

@@ -102,8 +102,9 @@ def test_completions(client):
 def test_errors(server, client):
     with pytest.raises(openai.BadRequestError, match="limit of 8192 tokens") as caught:
         chat(client, max_tokens=9000, stream=True)
-    if server.host != "djl-rolling":  # There Java writes the body, in the flat form.
-        assert caught.value.type == "invalid_request_error"
+    assert caught.value.type == "invalid_request_error"
+    direct = server.post({"messages": QUESTION, "max_tokens": 9000}).json()["error"]
+    assert isinstance(direct, str) == (server.host == "djl-rolling")  # There Java writes the body.
 
 
 def test_a_json_schema(client):

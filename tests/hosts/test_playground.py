@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.names import SMOL, S
@@ -18,7 +19,8 @@ COLOURS_ON_CANVAS = """() => {
 }"""
 
 
-def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(live_server):
+@pytest.mark.only_on("embedded", "djl-rolling")
+def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(server):
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     require(chromium, "Chromium")
     with sync_playwright() as playwright:
@@ -27,7 +29,7 @@ def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(live_server)
         fetched, problems = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", problems.append)
-        page.goto(live_server.url)
+        page.goto(server.url)
         expect(page.locator("#model")).to_have_text(SMOL)
         answers, send = page.locator("#answers li"), page.get_by_role("button", name="Send")
 
@@ -53,4 +55,4 @@ def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(live_server)
         assert page.locator("img").count() == 0
         browser.close()
     assert not problems
-    assert all(url.startswith(live_server.url) for url in fetched)
+    assert all(url.startswith(server.url) for url in fetched)

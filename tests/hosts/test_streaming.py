@@ -66,38 +66,41 @@ def test_an_event_is_framed_as_aws_does():
     )
 
 
-def test_tokens_arrive_while_the_answer_is_being_written(live_server):
-    answered = live_server.metric("carpool_inputs_total")
+@pytest.mark.only_on("embedded", "djl-rolling")
+def test_tokens_arrive_while_the_answer_is_being_written(server):
+    answered = server.metric("carpool_inputs_total")
     body = ask(S, stream=True, max_new_tokens=60, ignore_eos=True)
-    lines = live_server.post(body, stream=True).iter_lines(chunk_size=None)
+    lines = server.post(body, stream=True).iter_lines(chunk_size=None)
     next(lines)
-    assert live_server.metric("carpool_inputs_total") == answered
+    assert server.metric("carpool_inputs_total") == answered
     assert len(list(lines)) == 59
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_short_request_overtakes_a_long_one(live_server, beams):
+@pytest.mark.only_on("embedded", "djl-rolling")
+def test_a_short_request_overtakes_a_long_one(server, beams):
     # The deadline only spares the test the rest of the 512 tokens.
     long = ask(S, max_new_tokens=512, ignore_eos=True, num_beams=beams, deadline_ms=4000)
-    step = live_server.last_step()
+    step = server.last_step()
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(live_server.post, long)
-        wait_until(lambda: live_server.last_step() > step)
-        quick = live_server.post(ask("Hi", max_new_tokens=3, details=True)).json()
+        slow = pool.submit(server.post, long)
+        wait_until(lambda: server.last_step() > step)
+        quick = server.post(ask("Hi", max_new_tokens=3, details=True)).json()
         assert not slow.done()
     assert quick["generated_text"] == oracle(SMOL).text("Hi", max_new_tokens=3)
     assert quick["details"]["peak_batch_size"] == 2
     assert slow.result().json()["generated_text"].startswith(" Paris")
 
 
-def test_64_streams_finish_while_ping_answers(live_server):
+@pytest.mark.only_on("embedded", "djl-rolling")
+def test_64_streams_finish_while_ping_answers(server):
     prompts = [f"{n % 4} plus one is" for n in range(64)]
     bodies = [ask(prompt, stream=True, max_new_tokens=16) for prompt in prompts]
     pings = []
     with ThreadPoolExecutor(1) as pool:
-        streams = pool.submit(live_server.together, *bodies)
+        streams = pool.submit(server.together, *bodies)
         while not streams.done():
-            pings.append(live_server.get("/ping"))
+            pings.append(server.get("/ping"))
             time.sleep(0.1)
     # Two seconds is SageMaker's limit for a health check, not a speed target.
     assert {(ping.status_code, ping.elapsed.total_seconds() < 2) for ping in pings} == {(200, True)}
@@ -107,9 +110,8 @@ def test_64_streams_finish_while_ping_answers(live_server):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.only_on("embedded")
 def test_a_caller_who_leaves_frees_its_rows(server, stream):
-    if server.host != "embedded":
-        pytest.skip("DJL does not tell a handler that a caller has left")
     before = server.last_step()
     with server.connect_and_send(ask([S, "Hi"], stream, max_new_tokens=2000, ignore_eos=True)):
         wait_until(lambda: server.last_step() > before)

@@ -1,7 +1,9 @@
 """The local port's routes, the same in front of either backend."""
 
+import json
 import time
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -12,7 +14,8 @@ from starlette.routing import Route
 
 from carpool.errors import BadRequest, Cancelled, CarpoolError, TooBig, Unavailable
 from carpool.machine import MIB
-from carpool.protocol.wire import RawRequest, Reply
+from carpool.protocol.openai import error_object
+from carpool.protocol.wire import JSON, RawRequest, Reply, to_json
 from carpool_deploy.hosts import sagemaker
 from carpool_deploy.hosts.backend import Backend, Part, Parts
 from carpool_deploy.hosts.relay import Relay
@@ -26,11 +29,12 @@ _PLAYGROUND_POLICY = (
 
 def build_app(backend: Backend) -> Starlette:
     routes = _Routes(backend)
-    # The body picks the dialect, so these are one route. TGI's client posts to "/".
-    inference = ("/invocations", "/v1/chat/completions", "/v1/completions", "/")
     return Starlette(
         routes=[
-            *(Route(path, routes.invocations, methods=["POST"]) for path in inference),
+            Route("/invocations", routes.invocations, methods=["POST"]),
+            Route("/", routes.invocations, methods=["POST"]),  # TGI's client posts here.
+            Route("/v1/chat/completions", routes.openai, methods=["POST"]),
+            Route("/v1/completions", routes.openai, methods=["POST"]),
             Route("/endpoints/{name}/invocations", routes.endpoint, methods=["POST"]),
             Route(
                 "/endpoints/{name}/invocations-response-stream",
@@ -54,6 +58,9 @@ class _Routes:
 
     async def invocations(self, request: Request) -> Response:
         return Relay(await self._invoke(request, "Accept"))
+
+    async def openai(self, request: Request) -> Response:
+        return Relay(_with_openai_errors(await self._invoke(request, "Accept")))
 
     async def endpoint(self, request: Request) -> Response:
         return Relay(sagemaker.invoke_endpoint(await self._invoke(request, "Accept")))
@@ -121,6 +128,19 @@ async def _with_early_errors(parts: Parts) -> Parts:
             yield Part.of(Reply.refusal(error))
             return
         async for part in parts:
+            yield part
+
+
+async def _with_openai_errors(parts: Parts) -> Parts:
+    """DJL's rolling mode writes errors flat, and OpenAI's client would drop their text."""
+    async with aclosing(parts):
+        async for part in parts:
+            if part.status >= 400 and part.headers.get("Content-Type") == JSON:
+                match json.loads(part.body):
+                    case {"error": str() as message} | {"message": str() as message}:
+                        part = replace(
+                            part, body=to_json(error_object(message, part.status)).encode()
+                        )
             yield part
 
 

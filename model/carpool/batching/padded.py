@@ -96,7 +96,7 @@ class PaddedScheduler(Scheduler):
             self._cohort_of[member] = cohort
         plan = PaddedPlan(
             cohort.id,
-            tokens=[row.tokens for member in members for row in member.rows],
+            tokens=[list(row.tokens) for member in members for row in member.rows],
             sources=[member.source for member in members if member.source for _ in member.rows],
             live_cohorts=self._live(),
         )

@@ -134,14 +134,18 @@ class OpenAiDialect(Dialect):
 
     @classmethod
     def error(cls, error: CarpoolError) -> dict[str, object]:
-        kind = _ERROR_TYPES.get(error.code, "invalid_request_error")
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+        return error_object(str(error), error.code)
 
     def _failed(self, error: CarpoolError) -> dict[str, object]:
         return {"text": "", "logprobs": None, "finish_reason": "error", **self.error(error)}
 
     def _choices_per_job(self) -> int:
         return self.jobs[0].parameters.num_return_sequences or 1
+
+
+def error_object(message: str, code: int) -> dict[str, object]:
+    kind = _ERROR_TYPES.get(code, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 def ending(answer: Answer) -> dict[str, object]:
