@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
+
+.PHONY: demo serve test test-lmi lint setup lock gpu-check
+
+demo: .venv/.base
+	$(BIN)/python -m carpool_deploy.demo $(ARGS)
+
+serve: .venv/.base
+	$(BIN)/carpool serve $(ARGS)
+
+test: .venv/.all
+	$(BIN)/pytest $(ARGS)
+
+# The engine again, on the torch and transformers of the LMI image.
+test-lmi: $(BIN)/uv
+	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
+	$(INSTALL) --python .venv-lmi/bin/python 'torch==2.11.*' 'transformers==5.9.*' \
+		--editable . hypothesis jsonschema pytest pytest-timeout
+	.venv-lmi/bin/pytest $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py)
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/.all
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make lock' --output-file requirements.lock pyproject.toml
+
+# Runs on the machine's own Python, installs nothing and downloads nothing.
+gpu-check:
+	PYTHONPATH=model:deploy:tests HF_HUB_OFFLINE=1 $(PYTHON) -m gpu.check $(ARGS)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Carpool needs Python 3.11 or later; try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.base: pyproject.toml requirements.lock | $(BIN)/uv
+	$(LOCKED) --editable .
+	@touch $@
+
+.venv/.all: pyproject.toml requirements.lock | $(BIN)/uv
+	$(LOCKED) --editable . --requirements pyproject.toml --all-extras
+	@touch $@ .venv/.base
