@@ -25,7 +25,17 @@ def wheel(tmp_path_factory):
     """Built by pip from a git URL, so it holds only what is committed."""
     require(shutil.which("git") and (ROOT / ".git").exists(), "a git checkout")
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, f"git+{ROOT.as_uri()}")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "-q",
+        "--no-deps",
+        "-w",
+        folder,
+        f"git+{ROOT.as_uri()}",
+    )
     (built,) = folder.glob("*.whl")
     return built
 

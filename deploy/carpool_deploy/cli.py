@@ -120,6 +120,9 @@ def bench(
         float | None,
         typer.Option(min=0.001, help="With --url: Poisson arrivals a second. Unset: all at once."),
     ] = None,
+    memory: Annotated[
+        bool, typer.Option("--memory", help="Compare peak memory for 50 and 500 prompts instead.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure output tokens per second, beside transformers or over HTTP."""
@@ -134,6 +137,10 @@ def bench(
         if settings:
             raise SetupError("--set cannot change a running server; leave it out with --url")
         figures = over_http.measure(url, model, chosen, runs, rate)
+    elif memory:
+        from carpool_deploy.bench.memory import measure
+
+        figures = measure(_overrides(model, settings))
     else:
         from carpool_deploy.bench import in_process
 
@@ -144,6 +151,32 @@ def bench(
         print(json.dumps(figures, indent=2))
     else:
         report.show(figures)
+
+
+@app.command()
+def plan(
+    named: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a folder or s3://...")
+    ] = None,
+    model: ModelOption = None,
+    settings: SetOption = None,
+    length: Annotated[
+        int | None, typer.Option(min=1, help="Tokens per request, prompt included. Unset: 2,048.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every type as JSON.")] = False,
+) -> None:
+    """Show which SageMaker instance types a model fits on, from its config alone."""
+    from carpool_deploy.bundles import Bundle
+
+    set_up_logging(logging.WARNING)
+    chosen = Bundle.open().settings(_overrides(named or model, settings))
+    from carpool_deploy.planning.plan import make_plan, show
+
+    result = make_plan(chosen, length)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        show(result)
 
 
 def main() -> None:

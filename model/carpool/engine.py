@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from carpool.health import Fault
 from carpool.jobs import Job
 
 Prepared = TypeVar("Prepared")
@@ -24,8 +25,8 @@ class Engine(Protocol[Prepared]):
     def memory_used(self) -> float: ...
 
     @property
-    def fault(self) -> str | None:
-        """Why the engine can no longer serve, if it cannot. Any thread may ask."""
+    def fault(self) -> Fault | None:
+        """Why the engine cannot serve, if it cannot. Any thread may ask."""
 
     def prepare(self, job: Job) -> Prepared:
         """Checks and encodes an input, without yet taking it on."""

@@ -1,4 +1,4 @@
-"""Chooses the device and the precision."""
+"""Chooses the device and the precision, and moves small things there without waiting."""
 
 from typing import Any
 
@@ -9,22 +9,38 @@ from carpool.settings import Settings
 
 
 def choose_device(settings: Settings, rank: int = 0) -> torch.device:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise SetupError("device=cuda, but torch sees no GPU; check the driver, or set device=cpu")
-    on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-    return torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(settings.device.partition(":")[2] or 0) + rank
+    if index >= torch.cuda.device_count():
+        raise SetupError(
+            f"device={settings.device} needs GPU {index}, but torch sees "
+            f"{torch.cuda.device_count()} GPUs; check the driver, or set device=cpu"
+        )
+    return torch.device("cuda", index)
 
 
 def choose_dtype(settings: Settings, device: torch.device, config: Any) -> torch.dtype:
+    if device.type == "cpu" and settings.dtype == "auto":  # Exact, and no CPU is slow at it.
+        return torch.float32
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return gpu_dtype(settings, has_bfloat16, config)
+
+
+def gpu_dtype(settings: Settings, has_bfloat16: bool, config: Any) -> torch.dtype:
     if settings.dtype != "auto":
         dtype: torch.dtype = getattr(torch, settings.dtype)
         return dtype
-    if device.type == "cpu":  # Exact answers, and no CPU is slow at it.
-        return torch.float32
-    if torch.cuda.get_device_capability(device) >= (8, 0):
+    if has_bfloat16:
         return torch.bfloat16
     overflows_in_float16 = "t5" in config.model_type or config.model_type.startswith("gemma")
     return torch.float32 if overflows_in_float16 else torch.float16
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A plain copy to a GPU waits for all the work queued there. This one does not."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

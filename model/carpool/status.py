@@ -19,7 +19,7 @@ def read(service: "Service", topic: str, after: int = 0) -> Any:
         return service.monitor.metrics().decode()
     if topic == "timeline":
         return service.monitor.timeline(after)
-    return service.engine.fault
+    return service.engine.fault and service.engine.fault.reason
 
 
 def serve(service: "Service", path: str) -> None:

@@ -33,15 +33,18 @@ BATCH_DELAY_MS = 300
 
 
 @cache
+def engine_jars():
+    require(shutil.which("java") and shutil.which("mvn"), "Java 17 and Maven")
+    fetch = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=target/lib"]
+    subprocess.run(fetch, cwd=ROOT / "tests" / "djl", check=True)
+    return ROOT / "tests" / "djl" / "target" / "lib"
+
+
 def path_with_djl():
     """PATH with a `djl-serving` on it: the full server if installed, else DJL's engine alone."""
     if shutil.which("djl-serving"):
         return os.environ["PATH"]
-    require(shutil.which("java") and shutil.which("mvn"), "Java 17 and Maven, or djl-serving")
-    folder = ROOT / "tests" / "djl"
-    fetch = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=target/lib"]
-    subprocess.run(fetch, cwd=folder, check=True)
-    return f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    return f"{engine_jars().parents[1] / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 def free_port():
@@ -62,6 +65,11 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def ranks_under(pid):
+    living = [child for child in psutil.Process(pid).children(recursive=True) if not is_gone(child)]
+    return [child for child in living if "parallel.rank" in " ".join(child.cmdline())]
 
 
 class Server:

@@ -35,7 +35,10 @@ def test_a_near_miss_is_flagged_and_djls_own_keys_are_not(caplog, monkeypatch):
     [
         ({"dtpye": "fp16"}, 'did you mean "dtype"'),
         ({"dtype": "int3"}, "setting dtype should be 'auto', 'float32'"),
-        ({"max_batch_inputs": "0"}, 'setting max_batch_inputs should be greater than 0, not "0"'),
+        (
+            {"max_batch_inputs": "0"},
+            'setting max_batch_inputs should be greater than or equal to 1, not "0"',
+        ),
     ],
 )
 def test_a_bad_setting_is_named(overrides, message):

@@ -5,16 +5,15 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from carpool.api import Model
+from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import CarpoolError, SetupError
 from carpool.hardware import choose_device, choose_dtype
 from carpool.service import Service
 from carpool.settings import Settings, resolve
-from carpool.weights import explained, hub_options, load_pretrained, locate
 from carpool_deploy.bench import baselines
 from carpool_deploy.bench.baselines import Contender
 from carpool_deploy.bench.report import Figures
@@ -32,9 +31,8 @@ def measure(
     overrides: dict[str, object], workloads: list[Workload], runs: int, with_baselines: bool
 ) -> Figures:
     settings = resolve(overrides, {"model_id": DEFAULT_MODEL})
-    location = locate(settings.model_id)
-    with explained(f"cannot load {settings.model_id}"):
-        config = AutoConfig.from_pretrained(location, **hub_options(settings))
+    checkpoint = Checkpoint.find(settings)
+    config = checkpoint.config()
     if config.is_encoder_decoder:
         raise SetupError("the workloads are for decoder-only models; choose another --model")
     vocabulary = config.get_text_config().vocab_size
@@ -42,7 +40,7 @@ def measure(
         ours = carpool_contender(model)
         contenders: dict[str, Opener] = {"carpool": lambda: nullcontext(ours)}
         if with_baselines:
-            contenders |= _baselines(location, config, settings)
+            contenders |= _baselines(checkpoint, settings)
         figures: Figures = {
             "model": settings.model_name,
             "workloads": {w.name: compare(contenders, w, runs, vocabulary) for w in workloads},
@@ -98,13 +96,12 @@ def time_ratio(contender: Contender, prompts: int, runs: int, vocabulary: int) -
     )
 
 
-def _baselines(location: str, config: Any, settings: Settings) -> dict[str, Opener]:
+def _baselines(checkpoint: Checkpoint, settings: Settings) -> dict[str, Opener]:
     device = choose_device(settings)
-    dtype = choose_dtype(settings, device, config)
+    dtype = choose_dtype(settings, device, checkpoint.config())
     # Two copies, because continuous batching changes its model's attention.
     plain, paged = (
-        load_pretrained(AutoModelForCausalLM, location, settings, dtype=dtype).to(device)
-        for _ in range(2)
+        checkpoint.model(AutoModelForCausalLM, dtype=dtype, device_map=device) for _ in range(2)
     )
     return {
         "padded": lambda: nullcontext(baselines.padded_call(plain)),

@@ -13,7 +13,8 @@ Figures = dict[str, Any]
 def show(figures: Figures) -> None:
     workloads: dict[str, dict[str, float]] = figures["workloads"]
     columns = list(next(iter(workloads.values())))
-    table = Table(title=Text(f"{figures['model']}: output tokens per second"), box=box.SIMPLE)
+    title = f"{figures['model']}: {figures.get('measure', 'output tokens per second')}"
+    table = Table(title=Text(title), box=box.SIMPLE, min_width=min(80, len(title)))
     table.add_column("workload", no_wrap=True)
     for column in columns:
         table.add_column(column.replace("_", " "), justify="right")

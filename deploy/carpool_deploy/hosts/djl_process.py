@@ -14,11 +14,11 @@ import javaproperties
 
 import carpool
 from carpool import status
+from carpool.checkpoints.checkpoint import locate
 from carpool.errors import SetupError
 from carpool.machine import MIB
 from carpool.processes import die_with_parent
-from carpool.settings import ENVIRONMENT_PREFIX, Settings
-from carpool.weights import locate
+from carpool.settings import ENVIRONMENT_PREFIX, NAMES, Settings
 from carpool_deploy.bundles import OPTION_PREFIX, PROPERTIES_FILE, Bundle, shipped_files
 
 _COMMAND = "djl-serving"
@@ -38,7 +38,7 @@ def jvm_pool_flag(max_rolling_batch_size: int) -> str:
 
 def djl_properties(bundle: Bundle, settings: Settings, mode: str | None) -> dict[str, str]:
     """The bundle's `serving.properties` with the chosen settings and batch mode written in."""
-    values = settings.model_dump(exclude_unset=True)
+    values = settings.changed()
     if (mode or ("dynamic" if settings.batch_size > 1 else "rolling")) == "dynamic":
         values.setdefault("batch_size", _DYNAMIC_BATCH_SIZE)
         values |= {"rolling_batch": "disable", "max_batch_delay": settings.max_batch_delay}
@@ -46,12 +46,14 @@ def djl_properties(bundle: Bundle, settings: Settings, mode: str | None) -> dict
         above_capacity = min(_MOST_ROLLING, settings.max_requests + _HEADROOM)
         size = max(settings.max_rolling_batch_size, above_capacity)
         values |= {"rolling_batch": "carpool", "batch_size": 1, "max_rolling_batch_size": size}
+    # Left unset, Java would make it the number of GPUs.
+    values["tensor_parallel_degree"] = settings.tensor_parallel_degree
     properties = {"minWorkers": "1", "maxWorkers": "1"}
     properties[f"{OPTION_PREFIX}model_loading_timeout"] = str(_PATIENCE_SECONDS)
     properties |= {
         key: text
         for key, text in bundle.properties.items()
-        if key.removeprefix(OPTION_PREFIX) not in Settings.model_fields
+        if key.removeprefix(OPTION_PREFIX) not in NAMES
     }
     properties |= {"engine": "Python", f"{OPTION_PREFIX}entryPoint": "model.model"}
     for key, value in values.items():
@@ -146,7 +148,7 @@ class DjlProcess:
 
     def _environment(self, home: Path) -> dict[str, str]:
         # Settings from the environment are already in the file, below those from --set.
-        merged = {ENVIRONMENT_PREFIX + name.upper() for name in Settings.model_fields}
+        merged = {ENVIRONMENT_PREFIX + name.upper() for name in NAMES}
         environment = {
             name: value
             for name, value in os.environ.items()

@@ -46,8 +46,8 @@ class EmbeddedBackend:
         while keep_going():
             self._send(self._take_arrivals(service))
             self._send({job.caller for job in service.step()})
-            if (fault := service.engine.fault) and not service.busy:
-                raise SetupError(fault)
+            if (fault := service.engine.fault) and fault.is_final and not service.busy:
+                raise SetupError(fault.reason)
 
     def close(self) -> None:
         if self._service:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,7 +26,15 @@ _DECIDED_BY_JAVA = (
 )
 
 
-def start(properties: Mapping[str, object]) -> Host:
+def start(properties: Mapping[str, object]) -> Host | None:
+    """`None` in the extra processes of DJL's MPI mode: the first one launches its own ranks."""
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        if str(properties.get("use_passive_workers")).lower() == "false":
+            raise SetupError(
+                "in MPI mode only the first process answers; remove use_passive_workers"
+            )
+        if int(os.environ["OMPI_COMM_WORLD_RANK"]):
+            return None
     bundle = Path(str(properties["model_dir"]))
     settings = _settings(properties, bundle)
     is_rolling = properties.get("rolling_batch", "disable") != "disable"
@@ -40,6 +50,7 @@ def start(properties: Mapping[str, object]) -> Host:
             settings.max_requests,
         )
     service = Service.load(settings, bundle)
+    threading.Thread(target=_exit_on_final_fault, args=[service], daemon=True).start()
     service.monitor.on_summary = _print_metrics
     if path := os.environ.get(status.SOCKET_VARIABLE):
         status.serve(service, path)
@@ -63,9 +74,20 @@ def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
     defaults: dict[str, object] = {"threads": machine.cores()}
     if (bundle / "config.json").is_file():
         defaults["model_id"] = str(bundle)
+    if int(str(properties.get("device_id", -1))) > 0:  # One worker per GPU
+        defaults["device"] = f"cuda:{properties['device_id']}"
     if timeout := os.environ.get("PREDICT_TIMEOUT"):
         defaults["predict_timeout"] = timeout
     return resolve(decided, {**defaults, **properties})
+
+
+def _exit_on_final_fault(service: Service) -> None:
+    """DJL's /ping knows only whether the worker is alive."""
+    while not ((fault := service.engine.fault) and fault.is_final):
+        time.sleep(1)
+    log.error("Exiting: %s", fault.reason)
+    time.sleep(1)  # For the errors of the requests in flight to leave.
+    os._exit(1)
 
 
 def _print_metrics(figures: Figures) -> None:

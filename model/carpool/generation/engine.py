@@ -4,24 +4,22 @@ import logging
 from collections.abc import Iterator
 from itertools import islice
 
-from carpool.batching.blocks import BLOCK_SIZE, BlockPool
-from carpool.batching.packed import PackedScheduler
-from carpool.batching.padded import PaddedScheduler
 from carpool.batching.plans import Candidates, Draw
 from carpool.batching.quarantine import Quarantine
-from carpool.batching.scheduler import Scheduler, Step
+from carpool.batching.scheduler import Step
 from carpool.batching.sequence import Sequence
+from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.engine import PassReport
 from carpool.errors import BadRequest, CarpoolError, TooBig
 from carpool.generation.decoding import Decoding
 from carpool.generation.intake import Intake
 from carpool.generation.profile import ModelProfile
 from carpool.generation.runners.loading import load_runner
-from carpool.generation.runners.runner import Runner, Traits
+from carpool.generation.runners.runner import Runner, RunnerLost
 from carpool.hardware import is_out_of_memory
+from carpool.health import Fault
 from carpool.jobs import Job
 from carpool.settings import Settings
-from carpool.weights import locate
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +27,12 @@ log = logging.getLogger(__name__)
 class GenerationEngine:
     def __init__(self, profile: ModelProfile, runner: Runner, settings: Settings) -> None:
         self.runner = runner
-        self.scheduler = _scheduler(runner.traits, profile, settings)
+        self.scheduler = runner.traits.scheduler(profile.max_length, settings.prefix_caching)
         self._queue = Quarantine(self.scheduler)
         self._intake = Intake(profile, self.scheduler, settings)
         self._by_sequence: dict[Sequence, Decoding] = {}
         self._by_job: dict[Job, list[Decoding]] = {}
+        self._restarts_seen = 0
         self._ceilings_before: dict[Sequence, tuple[int, int]] = {}
         log.info(
             "%s runs %s; KV memory holds %d tokens, and an input with its answer may have %d",
@@ -43,9 +42,9 @@ class GenerationEngine:
 
     @classmethod
     def load(cls, settings: Settings) -> "GenerationEngine":
-        location = locate(settings.model_id)
-        profile = ModelProfile.load(location, settings)
-        return cls(profile, load_runner(location, settings, profile.max_length), settings)
+        checkpoint = Checkpoint.find(settings)
+        profile = ModelProfile.load(checkpoint, settings)
+        return cls(profile, load_runner(checkpoint, settings, profile.max_length), settings)
 
     @property
     def max_rows(self) -> int:
@@ -56,7 +55,7 @@ class GenerationEngine:
         return self.scheduler.memory_used
 
     @property
-    def fault(self) -> str | None:
+    def fault(self) -> Fault | None:
         return self.runner.fault
 
     def prepare(self, job: Job) -> list[Decoding]:
@@ -69,6 +68,9 @@ class GenerationEngine:
             self._queue.add(decoding.sequence)
 
     def step(self) -> PassReport:
+        if self.runner.restarts != self._restarts_seen:  # Even while idle, that empties the KV.
+            self._restarts_seen = self.runner.restarts
+            self._queue.restart([])
         preempted_before = self.scheduler.preemptions
         step = self.scheduler.plan()
         report = self._report(step, self.scheduler.preemptions - preempted_before)
@@ -79,6 +81,9 @@ class GenerationEngine:
         }
         try:
             picks = self.runner.run(step.plan, [draw for row in ready.values() for draw in row])
+        except RunnerLost as lost:
+            report.changed = self._abandon(step, lost)
+            return report
         except Exception as error:
             report.changed = self._recover(step, error)
             return report
@@ -166,6 +171,16 @@ class GenerationEngine:
             return []
         return self._fail_alone(self._by_sequence[sequences[0]].job, error)
 
+    def _abandon(self, step: Step, lost: RunnerLost) -> list[Job]:
+        """A restart can take minutes, so callers are told now and can go elsewhere."""
+        if lost.__cause__ and is_out_of_memory(lost.__cause__):
+            self.scheduler.shrink(step)
+        jobs = list(self._by_job)
+        for job in jobs:
+            self._fail(job, lost)
+        self._queue.restart([])
+        return jobs
+
     def _fail_alone(self, job: Job, error: Exception) -> list[Job]:
         self._fail(job, error)
         self._queue.restart([])
@@ -185,16 +200,3 @@ class GenerationEngine:
         self._by_job[decoding.job].remove(decoding)
         if not self._by_job[decoding.job]:
             del self._by_job[decoding.job]
-
-
-def _scheduler(traits: Traits, profile: ModelProfile, settings: Settings) -> Scheduler:
-    if not traits.packed:
-        return PaddedScheduler(
-            traits.kv_tokens, traits.max_rows, traits.max_tokens, profile.max_length, traits.may_pad
-        )
-    pool = BlockPool(
-        traits.kv_tokens // BLOCK_SIZE,
-        traits.resident_tokens // BLOCK_SIZE,
-        settings.prefix_caching,
-    )
-    return PackedScheduler(pool, traits.max_rows, traits.max_tokens)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
+from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError
 from carpool.settings import Settings
-from carpool.weights import explained, hub_options, read_json
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,9 @@ class ModelProfile:
     is_encoder_decoder: bool
 
     @classmethod
-    def load(cls, location: str, settings: Settings) -> "ModelProfile":
-        with explained(f"cannot load {settings.model_id}"):
-            config = AutoConfig.from_pretrained(location, **hub_options(settings))
-            tokenizer = AutoTokenizer.from_pretrained(location, **hub_options(settings))
-            defaults = _generation_defaults(location, config, settings)
+    def load(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelProfile":
+        config, tokenizer = checkpoint.config(), checkpoint.tokenizer()
+        defaults = _generation_defaults(checkpoint, config)
         text_config = config.get_text_config(decoder=True)
         return cls(
             tokenizer,
@@ -74,11 +72,11 @@ class ModelProfile:
         return [value] if isinstance(value, int) else list(value)
 
 
-def _generation_defaults(location: str, config: Any, settings: Settings) -> dict[str, Any]:
-    stored = read_json(location, "generation_config.json", settings)
+def _generation_defaults(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
+    stored = checkpoint.read_json("generation_config.json")
     if stored is None:  # Older checkpoints keep these in config.json.
         known = GenerationConfig().to_dict()
-        older = config.to_dict() | (read_json(location, "config.json", settings) or {})
+        older = config.to_dict() | (checkpoint.read_json("config.json") or {})
         stored = {name: value for name, value in older.items() if name in known}
     elif "top_k" in stored and stored["top_k"] is None:
         stored["top_k"] = 0
@@ -88,13 +86,19 @@ def _generation_defaults(location: str, config: Any, settings: Settings) -> dict
     return {name: value for name, value in stored.items() if value is not None}
 
 
-def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+def position_limit(config: Any) -> int | None:
+    """`None` for a model with relative positions or none."""
     limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
     positions: int | None = next((limit for limit in limits if limit and limit > 0), None)
     rope = getattr(config, "rope_parameters", None) or {}
     if positions and rope.get("rope_type") == "yarn":
         trained = rope.get("original_max_position_embeddings", positions)
         positions = max(positions, int(trained * (rope.get("factor") or 1)))
+    return positions
+
+
+def _max_length(config: Any, tokenizer: Any, settings: Settings) -> int:
+    positions = position_limit(config)
     if settings.max_model_len:
         if positions and settings.max_model_len > positions:
             raise SetupError(

@@ -9,7 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from carpool.batching.blocks import BLOCK_SIZE, blocks_for
 from carpool.batching.plans import Span
+from carpool.generation.runners.batch import AttentionOptions, PackedBatch
 from carpool.generation.runners.kv import PagedKv
+from carpool.hardware import upload
 
 # A call costs about as much as reading this many keys, so a group may waste that many.
 _PADDING_PER_GROUP = 256
@@ -28,64 +30,23 @@ class _Group:
     """[row, 1, query, key], to add to the scores."""
 
 
-class PackedBatch:
-    """One pass's tokens in a line, and the attention that keeps their sequences apart."""
-
+class PortableBatch(PackedBatch):
     def __init__(self, spans: list[Span], kv: PagedKv, device: torch.device) -> None:
-        order = sorted(range(len(spans)), key=lambda n: (len(spans[n].tokens), spans[n].end))
-        self.spans = [spans[number] for number in order]
-        ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        last_token = {}
-        for number, span in zip(order, self.spans, strict=True):
-            ids += span.tokens
-            own = range(span.start, span.end)
-            positions += own
-            slots += [span.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in own]
-            last_token[number] = len(ids) - 1
-        self.ids, self.positions, self.slots = torch.tensor([ids, positions, slots], device=device)
-        sampled = [last_token[number] for number, span in enumerate(spans) if span.sampled]
-        self.sampled = torch.tensor(sampled, dtype=torch.long, device=device)
-        self.layers_seen = 0
-        self.windows_seen: set[int | None] = set()
-        self._kv = kv
+        super().__init__(spans, kv, device)
         self._groups: dict[int | None, list[_Group]] = {}
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None = None,
-        softcap: float | None = None,
-    ) -> Tensor:
-        """The next layer's attention. Tensors are [token, head, dimension]."""
-        keys, values = self._kv.layer(self.layers_seen, key, value)
-        self.layers_seen += 1
-        self.windows_seen.add(window)
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return self._attend(query, key, value, keys, values, scale, window, softcap)
-
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
+    def _write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor) -> None:
         keys.index_copy_(0, self.slots, key)
         values.index_copy_(0, self.slots, value)
-        if window not in self._groups:
-            self._groups[window] = _make_groups(self.spans, window, query)
+
+    def _read(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        if options.window not in self._groups:
+            self._groups[options.window] = _make_groups(self.spans, options.window, query)
         outputs = [
-            _attend_group(group, query[group.tokens], keys, values, scale, softcap)
-            for group in self._groups[window]
+            _attend_group(group, query[group.tokens], keys, values, options.scale, options.softcap)
+            for group in self._groups[options.window]
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -151,20 +112,21 @@ def _make_group(run: list[Span], first_token: int, window: int | None, like: Ten
     queries = len(run[0].tokens)
     bounds = [(_first_key(span, window), span.start, span.end) for span in run]
     widths = {end - first for first, _, end in bounds}
-    first, start, end = torch.tensor(bounds, device=like.device).T.unsqueeze(-1)
+    first, start, end = upload(bounds, like.device).T.unsqueeze(-1)
     key_positions = first + torch.arange(max(widths), device=like.device)
     count = blocks_for(run[-1].end)
     table = [(span.blocks + [0] * count)[:count] for span in run]
     # Padding reads the row's own last key. Unwritten memory may hold NaN, which no mask hides.
     read = torch.minimum(key_positions, end - 1)
-    blocks = torch.tensor(table, device=like.device).gather(1, read // BLOCK_SIZE)
+    blocks = upload(table, like.device).gather(1, read // BLOCK_SIZE)
     slots = (blocks * BLOCK_SIZE + read % BLOCK_SIZE).flatten()
 
     mask = None
     if queries > 1 or len(widths) > 1:
-        query_positions = start + torch.arange(queries, device=like.device)
-        distance = query_positions[:, None, :, None] - key_positions[:, None, None, :]
-        hidden = (distance < 0) | (distance >= window) if window else distance < 0
+        query_positions = (start + torch.arange(queries, device=like.device))[:, None, :, None]
+        hidden = key_positions[:, None, None, :] > query_positions
+        if window:
+            hidden |= key_positions[:, None, None, :] <= query_positions - window
         mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
     return _Group(slice(first_token, first_token + queries * len(run)), len(run), slots, mask)
 

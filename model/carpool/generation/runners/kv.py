@@ -1,9 +1,9 @@
 """The tensors behind the block pool."""
 
-import torch
 from torch import Tensor
 
 from carpool.batching.blocks import BLOCK_SIZE
+from carpool.hardware import upload
 
 
 class PagedKv:
@@ -39,7 +39,7 @@ class PagedKv:
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if not copies:
             return
-        sources, targets = torch.tensor(copies, device=self.layers[0][0].device).unbind(1)
+        sources, targets = upload(copies, self.layers[0][0].device).unbind(1)
         for layer in self.layers:
             for tensor in layer:
                 by_block = tensor.view(self.blocks, -1)

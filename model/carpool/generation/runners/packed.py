@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from carpool.batching.plans import PackedPlan
-from carpool.generation.runners.attention import PackedBatch
+from carpool.generation.runners.attention import PortableBatch
+from carpool.generation.runners.batch import AttentionOptions, PackedBatch
 from carpool.generation.runners.kv import PagedKv
+from carpool.generation.runners.speedups.graphs import DecodeGraphs
 
 _ATTENTION_NAME = "carpool"
 _NOT_PACKABLE = {"s_aux": "attention sinks", "position_bias": "a position bias"}
@@ -26,10 +28,14 @@ class PackedModel:
         self.forward = forward
         self.kv = kv
         self.device = device
+        self.batch_type: type[PackedBatch] = PortableBatch
+        self.graphs: DecodeGraphs | None = None
 
     def logits(self, plan: PackedPlan) -> Tensor:
         self.kv.copy_blocks(plan.copies)
-        return self.forward(PackedBatch(plan.spans, self.kv, self.device))
+        if self.graphs and self.graphs.covers(plan.spans):
+            return self.graphs.logits(plan.spans)
+        return self.forward(self.batch_type(plan.spans, self.kv, self.device))
 
 
 def why_not_packable(model: Any) -> str | None:
@@ -98,8 +104,9 @@ def _attention(
         if options.get(name) is not None:
             raise NotApplicable(f"the model's attention has {feature}")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    window, softcap = options.get("sliding_window"), options.get("softcap")
-    return options["packed_batch"].attend(query, key, value, scaling, window, softcap)[None], None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    how = AttentionOptions(scale, options.get("sliding_window"), options.get("softcap"))
+    return options["packed_batch"].attend(query, key, value, how)[None], None
 
 
 AttentionInterface.register(_ATTENTION_NAME, _attention)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from carpool.batching.plans import PaddedPlan
+from carpool.hardware import upload
 
 # The argument's name depends on the architecture and on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -24,13 +25,13 @@ class _Cohort:
 
     def continue_rows(self, parents: list[int], tokens: list[list[int]]) -> None:
         if parents != list(range(len(self.ids))):
-            index = torch.tensor(parents, device=self.ids.device)
+            index = upload(parents, self.ids.device)
             self.ids, self.mask = self.ids[index], self.mask[index]
             if self.encoded is not None:
                 self.encoded = self.encoded[index]
             if self.cache is not None:
                 self.cache.reorder_cache(index)
-        newest = torch.tensor(tokens, device=self.ids.device)
+        newest = upload(tokens, self.ids.device)
         self.ids = torch.cat([self.ids, newest], dim=1)
         if self.encoded is None:
             self.mask = torch.cat([self.mask, torch.ones_like(newest)], dim=1)
@@ -55,6 +56,8 @@ class PaddedModel:
         outputs = self.model(**self._inputs(cohort), return_dict=True)
         if self.use_cache:
             cohort.cache = outputs[self._cache_name]
+        if plan.cohort not in plan.live_cohorts:
+            del self._cohorts[plan.cohort]
         logits: Tensor = outputs.logits[:, -1].contiguous()
         return logits
 
@@ -63,7 +66,7 @@ class PaddedModel:
             return _Cohort(*self._pad(plan.tokens, on_left=True))
         source, mask = self._pad(plan.sources, on_left=False)
         encoded = self.model.get_encoder()(input_ids=source, attention_mask=mask)
-        ids = torch.tensor(plan.tokens, device=source.device)
+        ids = upload(plan.tokens, source.device)
         return _Cohort(ids, mask, encoded.last_hidden_state)
 
     def _pad(self, rows: list[list[int]], on_left: bool) -> tuple[Tensor, Tensor]:
@@ -73,7 +76,7 @@ class PaddedModel:
         for row in rows:
             padding = [-1] * (width - len(row))
             filled.append(padding + row if on_left else row + padding)
-        ids = torch.tensor(filled, device=self.model.device)
+        ids = upload(filled, self.model.device)
         return ids.clamp(min=0), (ids >= 0).long()
 
     def _inputs(self, cohort: _Cohort) -> dict[str, Any]:

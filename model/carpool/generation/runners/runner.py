@@ -1,12 +1,22 @@
 """What an engine needs from whatever runs its plans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 
+from carpool.batching.blocks import BLOCK_SIZE, BlockPool
+from carpool.batching.packed import PackedScheduler
+from carpool.batching.padded import PaddedScheduler
 from carpool.batching.plans import Candidates, Draw, Plan
+from carpool.batching.scheduler import Scheduler
+from carpool.errors import Unavailable
 from carpool.generation.runners.sampler import sample
+from carpool.health import Fault
+
+
+class RunnerLost(Unavailable):
+    """The runner has lost its state, and can run nothing for now."""
 
 
 @dataclass(frozen=True)
@@ -18,14 +28,43 @@ class Traits:
     kv_tokens: int
     resident_tokens: int
     """KV tokens that may be kept in memory for the sake of the prefix cache alone."""
-    summary: str
+    kv_bytes_per_token: int
+    weight_bytes: tuple[int, ...]
+    """For each rank, as loaded."""
+    device: str
+    dtype: str
+    speedups: tuple[str, ...] = ()
+
+    def using(self, names: list[str]) -> "Traits":
+        return replace(self, speedups=tuple(name for name in names if name != "packing"))
+
+    def scheduler(self, max_length: int, reuse_prefixes: bool) -> Scheduler:
+        if not self.packed:
+            return PaddedScheduler(
+                self.kv_tokens, self.max_rows, self.max_tokens, max_length, self.may_pad
+            )
+        pool = BlockPool(
+            self.kv_tokens // BLOCK_SIZE, self.resident_tokens // BLOCK_SIZE, reuse_prefixes
+        )
+        return PackedScheduler(pool, self.max_rows, self.max_tokens)
+
+    @property
+    def summary(self) -> str:
+        ranks = len(self.weight_bytes)
+        return (
+            f"{'packed' if self.packed else 'padded'} on "
+            + (f"{ranks} {self.device} ranks" if ranks > 1 else self.device)
+            + f" in {self.dtype}"
+            + (f" with {', '.join(self.speedups)}" if self.speedups else "")
+        )
 
 
 class Runner(Protocol):
     traits: Traits
+    restarts: int
 
     @property
-    def fault(self) -> str | None: ...
+    def fault(self) -> Fault | None: ...
 
     def run(self, plan: Plan, draws: list[Draw]) -> list[Candidates]: ...
 
@@ -37,16 +76,34 @@ class PlannedModel(Protocol):
         """One row for each row that the plan samples."""
 
 
+@torch.inference_mode()
+def run_plan(model: PlannedModel, plan: Plan, draws: list[Draw]) -> list[Candidates]:
+    logits = model.logits(plan)
+    return sample(logits, draws) if draws else []
+
+
 @dataclass
 class LocalRunner:
     model: PlannedModel
     traits: Traits
-    fault: str | None = None
+    fault: Fault | None = None
+    restarts: int = 0
 
-    @torch.inference_mode()
     def run(self, plan: Plan, draws: list[Draw]) -> list[Candidates]:
-        logits = self.model.logits(plan)
-        return sample(logits, draws) if draws else []
+        try:
+            return run_plan(self.model, plan, draws)
+        except Exception:
+            self._check_device()
+            raise
 
     def close(self) -> None:
         """There is nothing to stop."""
+
+    def _check_device(self) -> None:
+        """After some CUDA errors, nothing works again until the process is replaced."""
+        if self.traits.device == "cuda":
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                self.fault = Fault("the GPU has failed; see the server's log", is_final=True)
+                raise RunnerLost(self.fault.reason) from error

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from carpool.batching.plans import Candidates, Draw, Pick, Sampling
 from carpool.generation.runners.noise import gumbel_noise
+from carpool.hardware import upload
 
 # Rows with a top_k up to this are filtered on their top tokens only.
 _NARROW_TOP_K = 1024
@@ -21,7 +22,8 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
     if any(draw.with_logprob or draw.candidates > 1 for draw in draws):
         logprobs = logits.log_softmax(dim=-1)
         if beams := [row for row, draw in enumerate(draws) if draw.candidates > 1]:
-            logits[beams] = logprobs[beams]
+            index = upload(beams, logits.device)
+            logits.index_copy_(0, index, logprobs[index])
     scores = _adjust(logits, draws)
 
     count = min(max(draw.candidates for draw in draws), scores.shape[1])
@@ -32,12 +34,12 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
         is_narrow = draw.sampling is not None and 0 < draw.sampling.top_k <= _NARROW_TOP_K
         groups.setdefault((draw.sampling is not None, is_narrow), []).append(row)
     for (is_sampled, _), rows in groups.items():
-        index = slice(None) if len(groups) == 1 else rows
+        own = slice(None) if len(groups) == 1 else upload(rows, scores.device)
         if is_sampled:
-            ranked = _draw(scores[index], [draws[row] for row in rows], count)
+            ranked = _draw(scores[own], [draws[row] for row in rows], count)
         else:
-            ranked = _greedy(scores[index], count)
-        table[index, : ranked.shape[1], :3] = ranked
+            ranked = _greedy(scores[own], count)
+        table[own, : ranked.shape[1], :3] = ranked
 
     columns = [is_finite[:, None].float(), table.flatten(1)]
     alternatives = max(draw.alternatives for draw in draws)
@@ -75,23 +77,22 @@ def _adjust(scores: Tensor, draws: list[Draw]) -> Tensor:
     flat = scores.view(-1)
     repeated = [row * vocab + token for row, d in enumerate(draws) for token in d.repeated]
     if repeated:
-        index = torch.tensor(repeated, device=device)
-        by_row = torch.tensor([draw.repetition_penalty for draw in draws], device=device)
+        index = upload(repeated, device)
+        by_row = upload([draw.repetition_penalty for draw in draws], device, torch.float32)
         penalty, seen = by_row[index // vocab], flat[index]
         flat[index] = torch.where(seen < 0, seen * penalty, seen / penalty)
     biased = [row * vocab + token for row, draw in enumerate(draws) for token in draw.bias]
     if biased:
         amounts = [amount for draw in draws for amount in draw.bias.values()]
-        flat[torch.tensor(biased, device=device)] += torch.tensor(amounts, device=device)
+        flat.index_add_(0, upload(biased, device), upload(amounts, device, torch.float32))
     for row, draw in enumerate(draws):
         if draw.allowed:
             bits = np.unpackbits(
                 np.frombuffer(draw.allowed, np.uint8), count=vocab, bitorder="little"
             )
-            scores[row].masked_fill_(torch.from_numpy(bits == 0).to(device), -math.inf)
+            scores[row].masked_fill_(upload(bits == 0, device), -math.inf)
         if draw.forced:
-            scores[row] = -math.inf
-            scores[row, list(draw.forced)] = 0
+            scores[row].fill_(-math.inf).index_fill_(0, upload(draw.forced, device), 0)
     return scores
 
 
@@ -104,7 +105,7 @@ def _draw(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
     """The Gumbel-max trick. Its top `count` are a draw without replacement, as beams need."""
     settings = [draw.sampling for draw in draws if draw.sampling]
     scores, tokens = filtered_scores(scores, settings)
-    keys = torch.tensor([draw.noise_key for draw in draws], device=scores.device)
+    keys = upload([draw.noise_key for draw in draws], scores.device)
     noisy = scores + gumbel_noise(keys, tokens)
     best = noisy.max(dim=-1, keepdim=True) if count == 1 else noisy.topk(min(count, noisy.shape[1]))
     chosen = tokens.gather(1, best.indices).float()
@@ -125,9 +126,8 @@ def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, T
         )
         for s in settings
     ]
-    temperature, top_k, top_p, min_p, typical_p, min_kept = torch.tensor(
-        values, device=device
-    ).T.unsqueeze(-1)
+    columns = upload(values, device, torch.float32).T.unsqueeze(-1)
+    temperature, top_k, top_p, min_p, typical_p, min_kept = columns
     if all(s == Sampling(s.temperature, min_kept=s.min_kept) for s in settings):
         return scores / temperature, torch.arange(vocab, device=device).expand_as(scores)
 

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from carpool.batching.blocks import blocks_for
 from carpool.batching.plans import PackedPlan, PaddedPlan, Span
 from carpool.generation.runners.packed import PackedModel
 from carpool.generation.runners.padded import PaddedModel
 
-BLOCKS = 3
-_LONG, _SHORT = 19, 5  # The long one crosses a block's edge.
+# The long sequence crosses a block's edge, and on a GPU the edge of a kernel's tile too.
+_LONG = {"cpu": 19, "cuda": 83}
+_SHORT = 5
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
@@ -22,23 +24,34 @@ class Mismatch(Exception):
 class SelfCheck:
     """Create it before the model is changed in any way."""
 
-    def __init__(self, model: Any) -> None:
-        self._tolerance = _TOLERANCE[model.dtype]
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self._tolerance = _TOLERANCE[dtype]
         self._has_encoder = model.config.is_encoder_decoder
         vocab = model.config.get_text_config(decoder=True).vocab_size
         ordinary = range(vocab // 4, vocab // 2)  # Special tokens sit at a vocabulary's ends.
         choose = random.Random(0).choices
-        self._long, self._short = choose(ordinary, k=_LONG), choose(ordinary, k=_SHORT)
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+        length = (
+            min(_LONG[device.type], positions)
+            if positions and positions > 0
+            else _LONG[device.type]
+        )
+        self._long, self._short = choose(ordinary, k=length), choose(ordinary, k=_SHORT)
+        self.blocks = blocks_for(length) + 1
         # Each sequence's logits after its last two tokens.
-        self._expected = [self._plain(model, row) for row in (self._long, self._short)]
+        self._expected = [self._plain(model, row, device) for row in (self._long, self._short)]
 
     def packed(self, model: PackedModel) -> None:
         """Chunked prefill, two sequences in a pass, blocks out of order, and decode."""
-        long, short, cut = self._long, self._short, _LONG // 2
-        model.logits(PackedPlan([Span(long[:cut], 0, [2, 0], False)]))
-        prefill = [Span(long[cut:-1], cut, [2, 0], True), Span(short[:-1], 0, [1], True)]
+        long, short, cut = self._long, self._short, len(self._long) // 2
+        blocks = list(range(self.blocks - 1, 0, -1))
+        model.logits(PackedPlan([Span(long[:cut], 0, blocks, False)]))
+        prefill = [Span(long[cut:-1], cut, blocks, True), Span(short[:-1], 0, [0], True)]
         first = model.logits(PackedPlan(prefill))
-        decode = [Span(long[-1:], _LONG - 1, [2, 0], True), Span(short[-1:], _SHORT - 1, [1], True)]
+        decode = [
+            Span(long[-1:], len(long) - 1, blocks, True),
+            Span(short[-1:], _SHORT - 1, [0], True),
+        ]
         second = model.logits(PackedPlan(decode))
         self._compare(torch.stack([first, second], dim=1), torch.stack(self._expected))
 
@@ -53,14 +66,17 @@ class SelfCheck:
         expected = torch.stack([self._expected[number] for number in chosen])
         self._compare(torch.stack([first, second.flip(0)], dim=1), expected)
 
-    def _plain(self, model: Any, row: list[int]) -> Tensor:
-        ids = torch.tensor([row], device=model.device)
+    @torch.no_grad()
+    def _plain(self, model: Any, row: list[int], device: torch.device) -> Tensor:
+        ids = torch.tensor([row], device=device)
         decoder = {"decoder_input_ids": ids[:, -2:]} if self._has_encoder else {}
         logits: Tensor = model(input_ids=ids, use_cache=False, **decoder).logits[0, -2:]
-        return logits
+        return logits.cpu().clone()
 
     def _compare(self, got: Tensor, expected: Tensor) -> None:
-        got, expected = (x.float() - x.float().mean(dim=-1, keepdim=True) for x in (got, expected))
+        got, expected = (
+            x.float() - x.float().mean(dim=-1, keepdim=True) for x in (got.cpu(), expected)
+        )
         error = ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
         if not error <= self._tolerance:
             raise Mismatch(f"its logits differ from the plain model's by {error:.2%}")

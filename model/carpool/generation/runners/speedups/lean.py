@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from carpool.generation.runners.attention import PackedBatch
+from carpool.generation.runners.batch import AttentionOptions, PackedBatch
 
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -60,8 +60,8 @@ class _Layer(nn.Module):
         # From the weights, not the config: a tensor-parallel shard has only some of the heads.
         self.heads: int = len(attention.q_proj.weight) // self.head_size
         self.kv_heads: int = len(attention.k_proj.weight) // self.head_size
-        self.scale: float = attention.scaling
-        self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self.options = AttentionOptions(attention.scaling, window)
         self.attention_norm = _Norm(layer.input_layernorm)
         self.qkv = _fuse(attention.q_proj, attention.k_proj, attention.v_proj)
         self.qk_norms = None
@@ -87,7 +87,7 @@ class _Layer(nn.Module):
         cos, sin = rotation
         qk = (qk * cos).addcmul_(qk.roll(self.head_size // 2, dims=-1), sin)
         query, key = qk.split_with_sizes([self.heads, self.kv_heads], dim=1)
-        attended = batch.attend(query, key, value, self.scale, self.window).flatten(1)
+        attended = batch.attend(query, key, value, self.options).flatten(1)
         if keep is not None:  # After the last attention, only sampled tokens matter.
             hidden, attended = hidden[keep], attended[keep]
         hidden = self.out.forward(attended).add_(hidden)
@@ -108,10 +108,13 @@ class _Norm:
 
 
 def _fuse(*parts: Any) -> nn.Linear:
-    weight = torch.cat([part.weight for part in parts])
-    has_bias = parts[0].bias is not None
-    fused = nn.Linear(weight.shape[1], weight.shape[0], bias=has_bias, device="meta")
-    fused.weight = nn.Parameter(weight, requires_grad=False)
-    if has_bias:
-        fused.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
-    return fused
+    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    return linear_from(torch.cat([part.weight for part in parts]), bias)
+
+
+def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias, requires_grad=False)
+    return linear

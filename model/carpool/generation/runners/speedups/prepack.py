@@ -9,9 +9,7 @@ _READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without
 _FLOAT32_ROUNDING = 2**-24
 
 
-def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cpu":
-        return "it is for CPUs"
+def why_not(dtype: torch.dtype) -> str | None:
     if not torch.backends.mkldnn.is_available():
         return "torch was built without oneDNN"
     if dtype == torch.float16 or (

@@ -1,0 +1,32 @@
+"""Shows that memory follows the batch, not the size of a request."""
+
+from functools import partial
+
+from carpool import machine
+from carpool.api import Model
+from carpool.service import Service
+from carpool.settings import resolve
+from carpool_deploy.bench.in_process import DEFAULT_MODEL, carpool_contender
+from carpool_deploy.bench.report import Figures
+from carpool_deploy.bench.workloads import Workload
+
+_PROMPT_COUNTS = (50, 500)
+_SHAPE = (400, 30)
+
+
+def measure(overrides: dict[str, object]) -> Figures:
+    settings = resolve(overrides, {"model_id": DEFAULT_MODEL})
+    peaks = {}
+    with Model(Service.load(settings)) as model:
+        for count in _PROMPT_COUNTS:
+            workload = Workload(f"{count} prompts", [_SHAPE] * count)
+            _, peak = machine.resident_memory(partial(carpool_contender(model), workload.items()))
+            peaks[workload.name] = peak / machine.MIB
+    fewest = next(iter(peaks.values()))
+    return {
+        "model": settings.model_name,
+        "measure": "peak resident memory",
+        "workloads": {
+            name: {"MiB": peak, "vs_fewest": peak / fewest} for name, peak in peaks.items()
+        },
+    }

@@ -1,0 +1,1 @@
+"""`carpool plan`: which instances a model fits on, from its config alone."""

@@ -1,0 +1,65 @@
+"""The memory that a model takes on each device, worked out without its weights."""
+
+from typing import Any
+
+import torch
+
+from carpool.checkpoints import quantised
+from carpool.generation import architecture
+from carpool.generation.runners.memory import Limits
+from carpool.settings import Settings
+
+# Logits, their sorted copy, its indexes and the noise, for the dearest kind of sampling.
+_SAMPLING_BYTES_PER_LOGIT = 64
+_ATTENTION_NAMES = ("attn", "attention")
+
+
+class Footprint:
+    def __init__(self, config: Any, settings: Settings) -> None:
+        self.config = config
+        model = architecture.skeleton(config, torch.float32, settings)
+        self._attention = self._feed_forward = 0
+        for block in architecture.blocks(model):
+            for name, parameter in block.named_parameters():
+                if parameter.ndim < 2:
+                    continue
+                if any(word in name.lower() for word in _ATTENTION_NAMES):
+                    self._attention += parameter.numel()
+                else:
+                    self._feed_forward += parameter.numel()
+        head = model.get_output_embeddings().weight
+        self._head: int = head.numel()
+        self._head_is_tied = head is model.get_input_embeddings().weight
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+
+    def weight_bytes(self, dtype: torch.dtype, degree: int = 1) -> int:
+        """On the rank with the most heads. Embeddings and norms are whole on every rank."""
+        heads = architecture.kv_heads(self.config)
+        in_blocks = self._attention * -(-heads // degree) / heads + self._feed_forward / degree
+        others: float = self.parameters - self._attention - self._feed_forward
+        if degree > 1:
+            others += self._head / degree - (0 if self._head_is_tied else self._head)
+        return int(in_blocks * self._bytes_per_block_weight(dtype) + others * dtype.itemsize)
+
+    def kv_bytes_per_token(self, dtype: torch.dtype, degree: int = 1) -> int:
+        return architecture.kv_bytes_per_token(self.config, dtype, degree)
+
+    def pass_bytes(self, dtype: torch.dtype, degree: int, limits: Limits) -> int:
+        """An estimate of what loading measures: a full pass's activations and its sampling."""
+        text = self.config.get_text_config(decoder=True)
+        inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        per_token = (6 * text.hidden_size + 3 * inner // degree) * dtype.itemsize
+        sampling = limits.rows * text.vocab_size * _SAMPLING_BYTES_PER_LOGIT
+        return int(limits.tokens * per_token + sampling)
+
+    def _bytes_per_block_weight(self, dtype: torch.dtype) -> float:
+        described = quantised.description(self.config)
+        if not described:
+            return dtype.itemsize
+        if described.get("load_in_4bit"):  # One scale for every 64 weights
+            return 0.5 + (1 if described.get("bnb_4bit_use_double_quant") else 4) / 64
+        groups = described.get("config_groups") or {"": {"weights": described}}
+        weights = next(iter(groups.values())).get("weights") or {}
+        size: float = (weights.get("bits") or weights.get("num_bits") or 8) / 8
+        group_size: int = weights.get("group_size") or 0
+        return size + ((2 + size) / group_size if group_size > 0 else 0)  # A scale and a zero

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the serving process plans, and its child processes compute."""

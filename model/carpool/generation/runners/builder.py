@@ -1,0 +1,181 @@
+"""Puts a loaded model on the fastest path that proves itself, and sizes its memory."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from carpool.batching.blocks import BLOCK_SIZE, blocks_for
+from carpool.errors import SetupError
+from carpool.generation import architecture
+from carpool.generation.runners import memory
+from carpool.generation.runners.kv import PagedKv
+from carpool.generation.runners.packed import (
+    NotApplicable,
+    PackedModel,
+    rope_depends_on_length,
+    through_transformers,
+    why_not_packable,
+)
+from carpool.generation.runners.padded import PaddedModel
+from carpool.generation.runners.runner import LocalRunner, PlannedModel, Traits, run_plan
+from carpool.generation.runners.self_check import SelfCheck
+from carpool.generation.runners.speedups import graphs, lean, prepack
+from carpool.hardware import is_out_of_memory
+from carpool.machine import MIB
+from carpool.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The prefix cache gains little from more than this many full batches of full contexts.
+_MOST_BATCHES_KEPT = 4
+
+
+class FastPathFailed(SetupError):
+    """Its message is the setting to turn off. The model may be half changed, so load it again."""
+
+
+class Builder:
+    """Takes the model apart; nothing else should hold on to it."""
+
+    def __init__(
+        self, model: Any, check: SelfCheck, settings: Settings, max_length: int, degree: int = 1
+    ) -> None:
+        self._model = model
+        self._config = model.config
+        self._check = check
+        self._settings = settings
+        self._max_length = max_length
+        self._degree = degree
+        self._device: torch.device = model.device
+        self._dtype: torch.dtype = model.dtype
+        self._on_gpu = self._device.type == "cuda"
+        self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self._in_use: list[str] = []
+
+    @torch.inference_mode()
+    def build(self) -> LocalRunner:
+        if self._wants("packing", why_not_packable(self._model)):
+            return self._packed()
+        return self._padded()
+
+    def _packed(self) -> LocalRunner:
+        check = self._check
+        with self._on_trial("packing"):
+            kv = PagedKv(check.blocks)
+            packed = PackedModel(through_transformers(self._model), kv, self._device)
+            check.packed(packed)
+        if self._wants("lean_layers", lean.why_not(self._model)):
+            with self._on_trial("lean_layers"):
+                packed.forward = self._model = lean.LeanLlama(self._model)
+                check.packed(packed)
+        if self._prepacks():
+            with self._on_trial("prepack_weights"):
+                prepack.prepack_weights(self._model)
+                check.packed(packed)
+        if graphs.has_triton(self._device) and self._wants("triton_attention"):
+            with self._on_trial("triton_attention"):
+                from carpool.generation.runners.speedups.triton_attention import TritonBatch
+
+                packed.batch_type = TritonBatch
+                check.packed(packed)
+        traits = self._size_memory(packed, kv.bytes_per_token, may_pad=False)
+        packed.kv = kv.resized(max(check.blocks, traits.kv_tokens // BLOCK_SIZE))
+        if "triton_attention" in self._in_use and self._wants("cuda_graphs"):
+            with self._on_trial("cuda_graphs"):
+                longest = min(self._max_length, traits.kv_tokens)
+                packed.graphs = graphs.DecodeGraphs(packed, traits.max_rows, longest)
+                check.packed(packed)
+        return LocalRunner(packed, traits.using(self._in_use))
+
+    def _padded(self) -> LocalRunner:
+        padded, may_pad = self._best_padded_mode()
+        if self._prepacks():
+            with self._on_trial("prepack_weights"):
+                prepack.prepack_weights(self._model)
+                self._check.padded(padded, may_pad)
+        # Twice, because transformers copies a cache to grow or reorder it.
+        per_token = 2 * architecture.kv_bytes_per_token(self._config, self._dtype, self._degree)
+        return LocalRunner(
+            padded, self._size_memory(padded, per_token, may_pad).using(self._in_use)
+        )
+
+    def _best_padded_mode(self) -> tuple[PaddedModel, bool]:
+        modes = [(True, True), (True, False), (False, False)]
+        if rope_depends_on_length(self._config.get_text_config()):
+            del modes[0]
+        for use_cache, may_pad in modes:
+            padded = PaddedModel(self._model, use_cache)
+            try:
+                self._check.padded(padded, may_pad)
+            except Exception as error:
+                feature = "padding" if may_pad else "its cache" if use_cache else "batching"
+                log.warning("The model failed its self-check with %s: %r", feature, error)
+                continue
+            return padded, may_pad
+        fix = "tensor_parallel_degree=1" if self._degree > 1 else "dtype=float32"
+        raise SetupError(f"{self._settings.model_id} fails its self-check; try {fix}")
+
+    def _size_memory(self, model: PlannedModel, bytes_per_token: int, may_pad: bool) -> Traits:
+        packed = isinstance(model, PackedModel)
+        limits, free, per_pass = self._profile(model, packed)
+        spare = free - memory.margin(free, self._on_gpu)
+        spare = (spare if self._on_gpu else spare // self._degree) - per_pass
+        fitting, resident = memory.kv_tokens(spare, bytes_per_token, self._on_gpu, self._settings)
+        usable = _MOST_BATCHES_KEPT * max(64, limits.rows) * blocks_for(self._max_length)
+        log.info(
+            "%d MiB are free, and a pass of %d rows and %d tokens needs up to %d MiB",
+            *(free / MIB, limits.rows, limits.tokens, per_pass / MIB),
+        )
+        return Traits(
+            packed=packed,
+            may_pad=may_pad,
+            max_rows=limits.rows,
+            max_tokens=limits.tokens,
+            kv_tokens=min(fitting, usable * BLOCK_SIZE),
+            resident_tokens=resident,
+            kv_bytes_per_token=bytes_per_token,
+            weight_bytes=(self._weight_bytes,),
+            device=self._device.type,
+            dtype=str(self._dtype).removeprefix("torch."),
+        )
+
+    def _profile(self, model: PlannedModel, packed: bool) -> tuple[memory.Limits, int, int]:
+        """Halves the limits until the worst pass leaves room for keys and values."""
+        limits = memory.Limits.of(self._settings, self._on_gpu, packed)
+        while True:
+            plan, draws = memory.worst_pass(
+                limits, self._max_length, packed, self._config.is_encoder_decoder
+            )
+            # Ranks must all run the same passes, so only a lone runner may decide to try again.
+            may_shrink = limits.tokens > BLOCK_SIZE and self._degree == 1
+            try:
+                free, needed = memory.measure(lambda: run_plan(model, plan, draws), self._device)  # noqa: B023
+                if needed <= free // 2 or not may_shrink:
+                    return limits, free, needed
+            except Exception as error:
+                if not is_out_of_memory(error) or not may_shrink:
+                    raise
+            limits = limits.halved()
+
+    def _prepacks(self) -> bool:
+        return not self._on_gpu and self._wants("prepack_weights", prepack.why_not(self._dtype))
+
+    def _wants(self, name: str, obstacle: str | None = None) -> bool:
+        if getattr(self._settings, name) and obstacle:
+            log.info("Running without %s: %s", name, obstacle)
+        return bool(getattr(self._settings, name)) and not obstacle
+
+    @contextmanager
+    def _on_trial(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as obstacle:
+            log.info("Running without %s: %s", name, obstacle)
+            raise FastPathFailed(name) from None
+        except Exception as error:
+            log.warning("Running without %s, which failed its self-check: %r", name, error)
+            raise FastPathFailed(name) from None
+        self._in_use.append(name)

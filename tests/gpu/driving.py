@@ -1,0 +1,50 @@
+"""Random models on a scheduler and a runner, with no tokenizer and no service."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from carpool.batching.plans import Draw
+from carpool.batching.sequence import Row, Sequence
+from carpool.generation.architecture import attention_options
+from carpool.generation.runners.builder import Builder
+from carpool.generation.runners.self_check import SelfCheck
+from carpool.settings import Settings
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def random_model(model_type, dtype, **options):
+    config = AutoConfig.for_model(model_type, **options)
+    torch.manual_seed(0)
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention_options(config))
+    return model.eval().requires_grad_(False)
+
+
+def build_runner(model, **settings):
+    """A fast path that fails its self-check raises here, where serving would fall back."""
+    check = SelfCheck(model, DEVICE, model.dtype)
+    return Builder(model, check, Settings(**settings), model.config.max_position_embeddings).build()
+
+
+def generate(runner, items, draw=Draw):
+    """The new tokens for each (prompt, count)."""
+    scheduler = runner.traits.scheduler(max_length=2**20, reuse_prefixes=True)
+    sequences = [Sequence(0, [Row(list(prompt))], len(prompt) + count) for prompt, count in items]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    unfinished = len(sequences)
+    while unfinished:
+        step = scheduler.plan()
+        ready = [sequence for sequence, granted in step.grants.items() if granted == sequence.owed]
+        picks = runner.run(step.plan, [draw() for _ in ready])
+        for sequence, granted in step.grants.items():
+            sequence.computed += granted
+        for sequence, (pick,) in zip(ready, picks, strict=True):
+            sequence.rows[0].tokens.append(pick.token)
+            if sequence.length == sequence.max_length:
+                scheduler.remove(sequence)
+                unfinished -= 1
+    return [
+        s.rows[0].tokens[len(prompt) :] for s, (prompt, _) in zip(sequences, items, strict=True)
+    ]
