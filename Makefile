@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
+LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py)
 
 .PHONY: demo serve test test-lmi lint setup lock gpu-check
 
@@ -12,14 +13,14 @@ serve: .venv/.base
 	$(BIN)/carpool serve $(ARGS)
 
 test: .venv/.all
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # The engine again, on the torch and transformers of the LMI image.
 test-lmi: $(BIN)/uv
 	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
 	$(INSTALL) --python .venv-lmi/bin/python 'torch==2.11.*' 'transformers==5.9.*' \
-		--editable . hypothesis jsonschema pytest pytest-timeout
-	.venv-lmi/bin/pytest $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py)
+		'llguidance==1.3.*' --editable . hypothesis jsonschema pytest pytest-timeout pytest-xdist
+	.venv-lmi/bin/pytest --numprocesses 2 --dist loadgroup $(LMI_TESTS)
 
 lint: .venv/.all
 	$(BIN)/ruff check .

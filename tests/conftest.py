@@ -16,6 +16,8 @@ os.environ.update(
 )
 for name in [name for name in os.environ if name.startswith("OPTION_")]:
     del os.environ[name]
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other worker has the other core.
+    os.environ.update(OMP_NUM_THREADS="1", OPTION_THREADS="1")
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -28,6 +30,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or a loaded model stay on one worker, in order."""
+    for item in items:
+        host = getattr(item, "callspec", None) and item.callspec.params.get("server")
+        item.add_marker(pytest.mark.xdist_group(host or item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,10 @@ class Footprint:
         self._head: int = head.numel()
         self._head_is_tied = head is model.get_input_embeddings().weight
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        # T5's config always claims a tied head. This is what remains of the file's own word.
+        if getattr(config, "scale_decoder_outputs", None) is False and self._head_is_tied:
+            self._head_is_tied = False
+            self.parameters += self._head
 
     def weight_bytes(self, dtype: torch.dtype, degree: int = 1) -> int:
         """On the rank with the most heads. Embeddings and norms are whole on every rank."""
