@@ -4,7 +4,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
 LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py)
 
-.PHONY: demo serve test test-lmi lint setup lock gpu-check
+.PHONY: demo serve test test-lmi lint setup lock docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
@@ -32,6 +32,9 @@ setup: .venv/.all
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command 'make lock' --output-file requirements.lock pyproject.toml
+
+docs: .venv/.base
+	PYTHONPATH=tests $(BIN)/python tests/unit/test_docs.py
 
 # Runs on the machine's own Python, installs nothing and downloads nothing.
 gpu-check:
