@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from carpool.errors import CarpoolError, SetupError, quote
+from carpool.task_names import GENERATED_TEXT_KEYS
 from carpool_deploy.terminal import harmless, set_up_logging
 
 app = typer.Typer(
@@ -90,6 +92,8 @@ def generate(
         raise SetupError('no prompt; try: carpool generate "The capital of France is"')
     failed = False
     with Model(Service.load(chosen)) as loaded:
+        if not (text_key := GENERATED_TEXT_KEYS.get(loaded.task)):
+            raise SetupError(f"this model does {loaded.task}; use carpool serve, or Model.predict")
         for number, result in enumerate(loaded.map(prompts, **asked), start=1):
             is_error = isinstance(result, dict) and "error" in result
             failed |= is_error
@@ -99,7 +103,7 @@ def generate(
                 print(f"carpool: prompt {number}: {result['error']}", file=sys.stderr)
             else:
                 for answer in result if isinstance(result, list) else [result]:
-                    print(harmless(answer["generated_text"]), flush=True)
+                    print(harmless(answer[text_key]), flush=True)
     raise typer.Exit(int(failed))
 
 
@@ -123,6 +127,9 @@ def bench(
     memory: Annotated[
         bool, typer.Option("--memory", help="Compare peak memory for 50 and 500 prompts instead.")
     ] = False,
+    classify: Annotated[
+        bool, typer.Option("--classify", help="Measure text classification instead.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure output tokens per second, beside transformers or over HTTP."""
@@ -131,22 +138,31 @@ def bench(
 
     set_up_logging(logging.WARNING)
     chosen = choose(workloads)
+    overrides = _overrides(model, settings)
+    if url and settings:
+        raise SetupError("--set cannot change a running server; leave it out with --url")
+    if rate and (classify or not url):
+        raise SetupError("--rate is for generation, and needs --url")
     if url:
-        from carpool_deploy.bench import over_http
+        from carpool_deploy.bench import clients, over_http
 
-        if settings:
-            raise SetupError("--set cannot change a running server; leave it out with --url")
-        figures = over_http.measure(url, model, chosen, runs, rate)
+        figures = (
+            clients.measure(url, runs)
+            if classify
+            else over_http.measure(url, model, chosen, runs, rate)
+        )
+    elif classify:
+        from carpool_deploy.bench import classification
+
+        figures = classification.measure(overrides, runs)
     elif memory:
         from carpool_deploy.bench.memory import measure
 
-        figures = measure(_overrides(model, settings))
+        figures = measure(overrides)
     else:
         from carpool_deploy.bench import in_process
 
-        if rate:
-            raise SetupError("--rate needs --url")
-        figures = in_process.measure(_overrides(model, settings), chosen, runs, baselines)
+        figures = in_process.measure(overrides, chosen, runs, baselines)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
@@ -177,6 +193,24 @@ def plan(
         print(json.dumps(result, indent=2))
     else:
         show(result)
+
+
+@app.command("compile")
+def compile_shapes(
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
+    model: ModelOption = None,
+    settings: SetOption = None,
+    kind: Annotated[str, typer.Option("--format", metavar="export|torchscript")] = "export",
+) -> None:
+    """Write a folder of fixed-shape programs, for --set shapes=1,4,8x32,128."""
+    from carpool_deploy.bundles import Bundle
+
+    set_up_logging()
+    chosen = Bundle.open().settings(_overrides(model, settings))
+    from carpool_deploy.compiling import write_folder
+
+    write_folder(chosen, output, kind)
+    print(f"Serve it with: carpool serve --model {shlex.quote(str(output.resolve()))}")
 
 
 def main() -> None:

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from carpool.errors import BadRequest
+from carpool.task_names import GENERATED_TEXT_KEYS
 
 # The command line imports this package for --help, which must not wait for pydantic.
 if TYPE_CHECKING:
     from carpool.jobs import Job
     from carpool.protocol.lmi import LmiDialect
+    from carpool.protocol.tasks import TaskDialect
     from carpool.service import Service
 
 _callers = itertools.count(1)
@@ -35,17 +37,20 @@ class Model:
         self._service = service
         self._lock = threading.Lock()
 
-    def generate(self, inputs: Any, parameters: Any = None, **shared: object) -> Any:
-        """Returns what the HTTP reply would hold.
+    @property
+    def task(self) -> str:
+        return self._service.settings.task
 
-        `inputs` is a prompt (text or token ids) or a list of them. Keyword arguments apply to
-        every input; `parameters` may add one dict for all, or a list with one dict per input.
-        A bad input in a list gets an error object in its place. If no input can be answered,
-        the first error is raised.
+    def predict(self, inputs: Any, parameters: Any = None, **shared: object) -> Any:
+        """Returns what the HTTP reply would hold, for any task.
+
+        `inputs` is one input or a list of them. Keyword arguments apply to every input;
+        `parameters` may add one dict for all, or a list with one dict per input. A bad input in
+        a list gets an error object in its place. If no input can be answered, the first error
+        is raised.
         """
         from carpool.protocol.request import request_error
 
-        inputs = list(inputs) if isinstance(inputs, tuple) else inputs
         is_token_ids = (
             isinstance(inputs, list) and bool(inputs) and all(type(item) is int for item in inputs)
         )
@@ -59,11 +64,19 @@ class Model:
             raise error
         return dialect.result(dialect.jobs[0]) if is_token_ids else dialect.whole(dialect.jobs)
 
+    def generate(self, inputs: Any, parameters: Any = None, **shared: object) -> Any:
+        """`predict` for a model that generates. A prompt is text or token ids."""
+        if self.task not in GENERATED_TEXT_KEYS:
+            raise BadRequest(f"this model does {self.task}; use predict")
+        return self.predict(
+            list(inputs) if isinstance(inputs, tuple) else inputs, parameters, **shared
+        )
+
     def map(self, inputs: Iterable[Any], **parameters: object) -> Iterator[Any]:
         """Yields each input's result in order, reading ahead only enough to fill the batch."""
         source, caller = iter(inputs), next(_callers)
         rows = self._service.engine.max_rows
-        pending: deque[tuple[LmiDialect, Job]] = deque()
+        pending: deque[tuple[LmiDialect | TaskDialect, Job]] = deque()
         try:
             while True:
                 # One slow input at the head must not leave the batch empty behind it.
@@ -94,11 +107,10 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read(self, inputs: object, parameters: object) -> "LmiDialect":
-        from carpool.protocol.lmi import LmiDialect
+    def _read(self, inputs: object, parameters: object) -> "LmiDialect | TaskDialect":
+        from carpool.protocol.routing import read_inputs
 
-        body = {"inputs": inputs, "parameters": parameters}
-        return LmiDialect(body, self._service.settings.inputs_format)
+        return read_inputs({"inputs": inputs, "parameters": parameters}, self._service.settings)
 
     def _submit(self, jobs: Sequence["Job"], caller: int) -> None:
         for index, job in enumerate(jobs):

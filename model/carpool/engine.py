@@ -28,6 +28,9 @@ class Engine(Protocol[Prepared]):
     def fault(self) -> Fault | None:
         """Why the engine cannot serve, if it cannot. Any thread may ask."""
 
+    def gauges(self) -> dict[str, float]:
+        """The cost model's fitted numbers, and the token budget that follows from them."""
+
     def prepare(self, job: Job) -> Prepared:
         """Checks and encodes an input, without yet taking it on."""
 

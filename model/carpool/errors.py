@@ -57,6 +57,8 @@ def quote(value: object) -> str:
     """A caller's value as short ASCII text, fit for a message or a log."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
+    if isinstance(value, bytes):
+        return "a file"
     text = json.dumps(value[:_LONGEST_QUOTE] if isinstance(value, str) else value, default=repr)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 

@@ -58,7 +58,9 @@ class Answer:
 class Job:
     prompt: object
     parameters: Parameters
-    default_new_tokens: int
+    default_new_tokens: int = 0
+    options: object = None
+    """A one-pass task's parameters, which only the task can check."""
     caller: int = 0
     """The request that this input came in. Callers share the batch fairly."""
     index: int = 0
@@ -66,6 +68,8 @@ class Job:
 
     submitted: bool = False
     answers: list[Answer] = field(default_factory=list)
+    result: Any = None
+    """What a one-pass task gives in place of answers."""
     error: CarpoolError | None = None
     prompt_text: str = ""
     """What `return_full_text` puts before an answer."""
@@ -77,6 +81,6 @@ class Job:
 
     @property
     def done(self) -> bool:
-        if self.error:
+        if self.error or self.result is not None:
             return True
         return bool(self.answers) and all(answer.finish_reason for answer in self.answers)

@@ -6,6 +6,7 @@ import time
 from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -48,6 +49,9 @@ class Monitor:
             ("kv_used_ratio", "KV memory held by running inputs.", lambda: engine.memory_used),
         ):
             Gauge(name, description, **own).set_function(read)
+        for name in engine.gauges():
+            gauge = Gauge(name, "From the cost model that sizes passes.", **own)
+            gauge.set_function(partial(lambda name: engine.gauges()[name], name))
         self._histograms = {
             name: Histogram(name, description, buckets=buckets, **own)
             for name, description, buckets in (
@@ -106,7 +110,7 @@ class Monitor:
         self._count("prompt_tokens", job.prompt_tokens)
         self._count("prefix_hit_tokens", job.cached_tokens)
         self._count("generated_tokens", sum(lengths))
-        if first_token_at and max(lengths) > 1:
+        if first_token_at and max(lengths, default=0) > 1:
             gap = (time.monotonic() - first_token_at) / (max(lengths) - 1)
             self._observe("time_per_token_seconds", gap)
 

@@ -34,10 +34,10 @@ class Service:
 
     @classmethod
     def load(cls, settings: Settings, bundle: Path | None = None) -> "Service":
-        from carpool.generation.engine import GenerationEngine  # torch takes seconds to import
+        from carpool.tasks.registry import load_engine  # torch takes seconds to import
 
         hooks = Hooks.load(bundle)
-        return cls(GenerationEngine.load(settings), settings, hooks)
+        return cls(*load_engine(settings), hooks)
 
     @property
     def busy(self) -> bool:
@@ -63,7 +63,8 @@ class Service:
                 if job.queue_ms is None:
                     job.queue_ms = round((started - job.arrived) * 1000, 3)
                     self._admission.start(job)
-            self.monitor.step(report, started)
+            if report.tokens:
+                self.monitor.step(report, started)
             for job in report.changed:
                 if job.done:
                     self._close(job)

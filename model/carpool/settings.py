@@ -37,6 +37,9 @@ class Settings:
         "a `config.json` at its root defaults to itself.",
         min_length=1,
     )
+    task: str = _setting(
+        "auto", "What the model does; see [Tasks](tasks.md). `auto` asks its config."
+    )
     revision: str | None = _setting(None, "The hub branch, tag or commit.")
     served_model_name: str | None = _setting(
         None, "The model's name in OpenAI replies. Unset: the hub id, or the folder's name."
@@ -68,7 +71,7 @@ class Settings:
         "for chat.",
         ge=1,
     )
-    truncate: bool = _setting(False, "Cut a prompt that is too long instead of refusing it.")
+    truncate: bool = _setting(False, "Cut an input that is too long instead of refusing it.")
     reply_format: ReplyFormat = _setting(
         "lmi", "The shape of replies to `inputs` bodies: `lmi`, `tgi` or `pipeline`."
     )
@@ -79,9 +82,21 @@ class Settings:
     )
     max_batch_tokens: int | None = _setting(
         None,
-        "The most tokens in one forward pass. Unset: 512 on a CPU (2,048 for a padded model), "
-        "8,192 on a GPU.",
+        "The most tokens in one forward pass. Unset: 512 on a CPU (2,048 for a padded model) and "
+        "8,192 on a GPU; for one-pass tasks, 1,024 and 16,384.",
         ge=1,
+    )
+    max_latency_ms: float | None = _setting(
+        None,
+        "The goal that [passes are sized for](batching.md). It is never a reason to fail. Unset: "
+        "2,000 for one-pass tasks, and none for generation.",
+        gt=0,
+    )
+    shapes: str | None = _setting(
+        None, "[Fixed shapes](shapes.md) to run in, as batch sizes x lengths: `1,4,8x32,128`."
+    )
+    replicas: int = _setting(
+        1, "With fixed shapes: copies that run side by side, one per device.", ge=1, le=64
     )
     kv_cache_mb: float | None = _setting(
         None, "KV memory per rank, in MiB. Unset: sized from free memory.", gt=0, lt=2**30
@@ -92,10 +107,16 @@ class Settings:
     max_body_mb: int = _setting(
         64, "The largest request body on the local port, in MiB.", ge=1, lt=2048
     )
+    max_image_pixels: int = _setting(64_000_000, "The largest image.", ge=1)
+    max_audio_seconds: float = _setting(600, "The longest audio.", gt=0, le=86_400)
 
     packing: bool = _setting(True, "Pack tokens without padding. Off: the padded runner.")
     prefix_caching: bool = _setting(True, "Reuse the KV blocks of a prefix seen before.")
-    lean_layers: bool = _setting(True, "Fuse the projections of Llama, Mistral and Qwen models.")
+    lean_layers: bool = _setting(
+        True,
+        "Fuse the projections of Llama, Mistral and Qwen models, and skip a last layer's work "
+        "for tokens whose output is not read.",
+    )
     prepack_weights: bool = _setting(True, "CPU: lay weights out for the matrix kernels.")
     triton_attention: bool = _setting(True, "GPU: read and write KV blocks with Triton kernels.")
     cuda_graphs: bool = _setting(True, "GPU: replay decode passes as CUDA graphs.")

@@ -13,3 +13,10 @@ S = "The capital of France is"
 
 def words(count):
     return "word " * count
+
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+NER = "dslim/bert-base-NER"
+RESNET = "microsoft/resnet-50"
+MINI = "sentence-transformers/all-MiniLM-L6-v2"

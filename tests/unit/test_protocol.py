@@ -21,7 +21,7 @@ HI = [{"role": "user", "content": "hi"}]
 
 def parse(body, content_type=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return Request(RawRequest(data, content_type), Settings(), Hooks())
+    return Request(RawRequest(data, content_type), Settings(task="text-generation"), Hooks())
 
 
 def refusal(body, content_type=None):

@@ -34,6 +34,8 @@ def build_app(backend: Backend) -> Starlette:
             Route("/invocations", routes.invocations, methods=["POST"]),
             Route("/", routes.invocations, methods=["POST"]),  # TGI's client posts here.
             Route("/v1/chat/completions", routes.openai, methods=["POST"]),
+            Route("/predictions/{name}", routes.invocations, methods=["POST"]),
+            Route("/v1/embeddings", routes.openai, methods=["POST"]),
             Route("/v1/completions", routes.openai, methods=["POST"]),
             Route("/endpoints/{name}/invocations", routes.endpoint, methods=["POST"]),
             Route(

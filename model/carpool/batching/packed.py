@@ -80,7 +80,7 @@ class PackedScheduler(Scheduler):
         has_newcomer = waiting and not self._seats[waiting.caller] and self._has_seat_for(waiting)
         claimants = len(self.running) + bool(has_newcomer)
         grants: dict[Sequence, int] = {}
-        budget = self.max_tokens
+        budget = self.token_budget
         for sequence in sorted(self.running, key=lambda sequence: sequence.owed):
             if grants and budget < len(sequence.rows):
                 break

@@ -82,7 +82,7 @@ class PaddedScheduler(Scheduler):
         return (
             decoders_align
             and longest <= (2 * shortest + _FREE_PADDING if self._may_pad else shortest)
-            and longest * sum(len(member.rows) for member in members) <= self.max_tokens
+            and longest * sum(len(member.rows) for member in members) <= self.token_budget
             and _final_length(members) <= self._max_length
             and rows <= seats
             and rows * _tokens_per_row(members) <= memory

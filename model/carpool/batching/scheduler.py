@@ -1,5 +1,6 @@
 """What the packed and padded schedulers share: seats, a fair queue and the shape of a step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ class Scheduler(ABC):
     def __init__(self, max_rows: int, max_tokens: int) -> None:
         self.max_rows = max_rows
         self.max_tokens = max_tokens
+        self.timely_tokens = math.inf
+        """What a latency goal allows in one pass."""
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}  # oldest first
         self._waiting: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
@@ -50,6 +53,11 @@ class Scheduler(ABC):
 
     @abstractmethod
     def _release(self, sequence: Sequence) -> None: ...
+
+    @property
+    def token_budget(self) -> int:
+        """A latency goal slows the reading of prompts, and never stalls a running row."""
+        return int(min(self.max_tokens, max(self.timely_tokens, self.max_rows)))
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sequence.caller, OrderedDict())[sequence] = None

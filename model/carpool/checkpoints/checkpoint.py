@@ -49,16 +49,25 @@ class Checkpoint:
         base = replace(settings, revision=adapter.get("revision"))
         return cls(locate(adapter["base_model_name_or_path"], only_json), base, adapter=found)
 
-    def read_json(self, name: str) -> Any:
-        """One of the model's JSON files, or `None` if it has no such file."""
+    def find_file(self, name: str) -> Path | None:
         from transformers.utils.hub import cached_file
 
         try:
             path = cached_file(self.location, name, revision=self.settings.revision)
         except (OSError, ValueError):
             return None
+        return Path(path) if path else None
+
+    def file(self, name: str) -> Path:
+        if not (path := self.find_file(name)):
+            raise SetupError(f"{self.settings.model_id} has no {name}")
+        return path
+
+    def read_json(self, name: str) -> Any:
+        """One of the model's JSON files, or `None` if it has no such file."""
+        path = self.find_file(name)
         with explained(f"cannot read {name} of {self.settings.model_id}"):
-            return json.loads(Path(path).read_bytes()) if path else None
+            return json.loads(path.read_bytes()) if path else None
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -72,7 +81,12 @@ class Checkpoint:
             return self.adapter.tokenizer()  # Fine-tuning often changes the chat template.
         return self._load(AutoTokenizer)
 
-    def model(self, auto_class: Any, **options: Any) -> Any:
+    def image_processor(self) -> Any:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._load(AutoImageProcessor)
+
+    def model(self, auto_class: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
         with quantised.explained(self.config(), self.settings):
             model, report = self._load(
                 auto_class,
@@ -80,7 +94,7 @@ class Checkpoint:
                 output_loading_info=True,
                 **options,
             )
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
             # transformers fills these in at random, and the model would answer with noise.
             raise SetupError(
                 f"{self.settings.model_id} lacks {len(missing)} weights of a "
@@ -92,14 +106,12 @@ class Checkpoint:
         return model.eval().requires_grad_(False)
 
     def _merge_into(self, model: Any) -> Any:
-        from transformers.utils.hub import cached_file
-
         with explained(f"cannot merge the adapter {self.settings.model_id}"):
             from peft import PeftModel
 
             revision = self.settings.revision
             if not self.settings.allow_pickle:  # peft would fall back to a pickle without a word.
-                cached_file(self.location, "adapter_model.safetensors", revision=revision)
+                self.file("adapter_model.safetensors")
             adapted = PeftModel.from_pretrained(model, self.location, revision=revision)
             return adapted.merge_and_unload()
 

@@ -1,9 +1,11 @@
 """The generation loop: plan, run, apply."""
 
 import logging
+import time
 from collections.abc import Iterator
 from itertools import islice
 
+from carpool.batching.cost import CostModel
 from carpool.batching.plans import Candidates, Draw
 from carpool.batching.quarantine import Quarantine
 from carpool.batching.scheduler import Step
@@ -32,6 +34,8 @@ class GenerationEngine:
         self._intake = Intake(profile, self.scheduler, settings)
         self._by_sequence: dict[Sequence, Decoding] = {}
         self._by_job: dict[Job, list[Decoding]] = {}
+        self._cost = CostModel()
+        self._latency_ms = settings.max_latency_ms
         self._restarts_seen = 0
         self._ceilings_before: dict[Sequence, tuple[int, int]] = {}
         log.info(
@@ -41,8 +45,7 @@ class GenerationEngine:
         )
 
     @classmethod
-    def load(cls, settings: Settings) -> "GenerationEngine":
-        checkpoint = Checkpoint.find(settings)
+    def load(cls, checkpoint: Checkpoint, settings: Settings) -> "GenerationEngine":
         profile = ModelProfile.load(checkpoint, settings)
         return cls(profile, load_runner(checkpoint, settings, profile.max_length), settings)
 
@@ -57,6 +60,9 @@ class GenerationEngine:
     @property
     def fault(self) -> Fault | None:
         return self.runner.fault
+
+    def gauges(self) -> dict[str, float]:
+        return self._cost.gauges() | {"pass_token_budget": self.scheduler.token_budget}
 
     def prepare(self, job: Job) -> list[Decoding]:
         return self._intake.prepare(job)
@@ -79,6 +85,7 @@ class GenerationEngine:
             for sequence, granted in step.grants.items()
             if granted == sequence.owed
         }
+        started = time.perf_counter()
         try:
             picks = self.runner.run(step.plan, [draw for row in ready.values() for draw in row])
         except RunnerLost as lost:
@@ -90,6 +97,9 @@ class GenerationEngine:
         except BaseException:  # Ctrl-C in a notebook must not leave half-written KV behind.
             self._queue.restart([])
             raise
+        self._cost.observe(step.tokens, time.perf_counter() - started)
+        if self._latency_ms:
+            self.scheduler.timely_tokens = self._cost.tokens_within(self._latency_ms / 1000)
         for sequence, granted in step.grants.items():
             sequence.computed += granted
         report.changed = self._apply(ready, iter(picks))

@@ -28,7 +28,11 @@ class Intake:
         options = Options(asked, profile)
         may_truncate = self._settings.truncate if asked.truncate is None else bool(asked.truncate)
         whole = prompts.encode(job.prompt, profile, may_truncate)
-        default_new = self._settings.default_max_new_tokens or job.default_new_tokens
+        default_new = (
+            self._settings.default_max_new_tokens
+            or profile.usual_new_tokens
+            or job.default_new_tokens
+        )
         fitted = fit(whole, asked, default_new, self.limit(options.beams), may_truncate, profile)
         seed = secrets.randbits(_SEED_BITS) if asked.seed is None else asked.seed
         rules = Rules(options, fitted, seed)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError
 from carpool.settings import Settings
+from carpool.task_names import GENERATION
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +41,26 @@ class ModelProfile:
     vocab_size: int
     max_length: int
     is_encoder_decoder: bool
+    prefix: str = ""
+    """What the model expects before a text to summarise or translate."""
+    usual_new_tokens: int | None = None
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelProfile":
         config, tokenizer = checkpoint.config(), checkpoint.tokenizer()
         defaults = _generation_defaults(checkpoint, config)
         text_config = config.get_text_config(decoder=True)
+        own = _task_defaults(config, settings.task)
+        defaults |= own
+        has_own_length = settings.task != GENERATION and "max_length" in defaults
         return cls(
             tokenizer,
             defaults,
             text_config.vocab_size,
             _max_length(text_config, tokenizer, settings),
             bool(config.is_encoder_decoder),
+            own.get("prefix", ""),
+            defaults["max_length"] - 1 if has_own_length else None,
         )
 
     @cached_property
@@ -84,6 +93,12 @@ def _generation_defaults(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
         if stored.get(name) not in (None, neutral):
             log.warning("The model's generation config sets %s, which Carpool does not apply", name)
     return {name: value for name, value in stored.items() if value is not None}
+
+
+def _task_defaults(config: Any, task: str) -> dict[str, Any]:
+    """T5 lists several translations, and the first one counts."""
+    by_task = {} if task == GENERATION else getattr(config, "task_specific_params", None) or {}
+    return next((dict(by_task[name]) for name in by_task if name.startswith(task)), {})
 
 
 def position_limit(config: Any) -> int | None:

@@ -16,7 +16,7 @@ def encode(prompt: object, profile: ModelProfile, may_truncate: bool) -> list[in
     elif isinstance(prompt, Chat):  # The template writes its own special tokens.
         ids = _tokenize(render_chat(prompt, profile.tokenizer), profile, may_truncate, False)
     elif isinstance(prompt, str):
-        ids = _tokenize(prompt, profile, may_truncate, True) if prompt else []
+        ids = _tokenize(profile.prefix + prompt, profile, may_truncate, True) if prompt else []
     else:
         raise BadRequest(f"a prompt must be a string or a list of token ids, not {quote(prompt)}")
     if not ids:

@@ -19,9 +19,9 @@ class Dialect(ABC):
     def whole(self, jobs: Sequence[Job]) -> object:
         """The reply to a request that is not streamed, once all its jobs are done."""
 
-    @abstractmethod
     def token_chunks(self, job: Job, answer_index: int, position: int) -> list[object]:
-        """What a stream says about one token."""
+        """What a stream says about one token. A dialect that never streams has no need of it."""
+        return []
 
     def error_chunk(self, job: Job, error: CarpoolError) -> object:
         """What a stream that has begun says about a job that failed."""

@@ -1,12 +1,11 @@
 """`{"inputs": ..., "parameters": ...}` bodies, answered in LMI's, TGI's or a pipeline's shape."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 from carpool.errors import BadRequest, CarpoolError
 from carpool.jobs import Answer, Job, Token
 from carpool.protocol.dialect import Dialect
-from carpool.protocol.fields import Fields
+from carpool.protocol.inputs import InputsBody
 from carpool.protocol.parameters import Parameters
 from carpool.protocol.wire import EVENT_STREAM
 from carpool.settings import ReplyFormat
@@ -20,44 +19,34 @@ _FORMAT_DEFAULTS: dict[ReplyFormat, dict[str, object]] = {
 }
 
 
-class Body(Fields):
-    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"options": ({},)}
-
-    inputs: Any
-    parameters: Any = None
-    stream: bool = False
-
-
 class LmiDialect(Dialect):
-    def __init__(self, body: object, reply_format: ReplyFormat, accept: str | None = None) -> None:
-        if isinstance(body, dict):
-            for name in body.keys() & Parameters.model_fields.keys():
-                raise BadRequest(f'{name} belongs inside "parameters"')
-        fields = Body.parse(body)
+    def __init__(
+        self,
+        body: dict[str, object],
+        reply_format: ReplyFormat,
+        accept: str | None = None,
+        text_key: str = "generated_text",
+    ) -> None:
+        for name in body.keys() & Parameters.model_fields.keys():
+            raise BadRequest(f'{name} belongs inside "parameters"')
+        fields = InputsBody.parse(body)
         self._format = reply_format
+        self._text_key = text_key
         self._is_list = isinstance(fields.inputs, list)
         self.stream = fields.stream
         if reply_format == "tgi" or EVENT_STREAM in (accept or ""):
             self.stream_type = EVENT_STREAM
-        prompts = fields.inputs if self._is_list else [fields.inputs]
-        if not prompts:
-            raise BadRequest("inputs is an empty list; send at least one prompt")
         if isinstance(fields.parameters, list):
-            self.jobs = self._with_own_parameters(prompts, fields.parameters)
+            self.jobs = [self._with_own_parameters(*pair) for pair in fields.pairs()]
         else:
             shared = self._parse_parameters(fields.parameters)
-            self.jobs = [Job(prompt, shared, DEFAULT_NEW_TOKENS) for prompt in prompts]
+            self.jobs = [Job(prompt, shared, DEFAULT_NEW_TOKENS) for prompt, _ in fields.pairs()]
 
-    def _with_own_parameters(self, prompts: list[object], parameters: list[object]) -> list[Job]:
-        if len(parameters) != len(prompts):
-            raise BadRequest(f"parameters has {len(parameters)} entries for {len(prompts)} inputs")
-        jobs = []
-        for prompt, given in zip(prompts, parameters, strict=True):
-            try:
-                jobs.append(Job(prompt, self._parse_parameters(given), DEFAULT_NEW_TOKENS))
-            except BadRequest as error:
-                jobs.append(Job(prompt, Parameters.parse({}), DEFAULT_NEW_TOKENS, error=error))
-        return jobs
+    def _with_own_parameters(self, prompt: object, given: object) -> Job:
+        try:
+            return Job(prompt, self._parse_parameters(given), DEFAULT_NEW_TOKENS)
+        except BadRequest as error:
+            return Job(prompt, Parameters.parse({}), error=error)
 
     def _parse_parameters(self, given: object) -> Parameters:
         parameters = Parameters.parse({} if given is None else given)
@@ -100,7 +89,7 @@ class LmiDialect(Dialect):
         return {"index": job.index, **error.as_json()}
 
     def _answer(self, job: Job, answer: Answer, with_tokens: bool) -> dict[str, object]:
-        result: dict[str, object] = {"generated_text": job.prompt_text + answer.text}
+        result: dict[str, object] = {self._text_key: job.prompt_text + answer.text}
         if answer.finish_reason == "deadline":
             result["deadline_exceeded"] = True
         if job.parameters.details:

@@ -5,21 +5,17 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from carpool.errors import BadRequest, CarpoolError, nearest, quote
+from carpool.errors import BadRequest, CarpoolError
 from carpool.jobs import Job
-from carpool.protocol.chat import ChatDialect
-from carpool.protocol.completions import CompletionsDialect
+from carpool.protocol import routing
 from carpool.protocol.dialect import Dialect
 from carpool.protocol.hooks import Hooks
-from carpool.protocol.lmi import LmiDialect
 from carpool.protocol.openai import OpenAiDialect
-from carpool.protocol.text_length import TextLengthDialect
 from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body, to_json
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_BODY_KEYS = ("inputs", "messages", "prompt", "text")
 _callers = itertools.count(1)
 
 
@@ -44,7 +40,7 @@ class Request:
         self._jobs_sent: set[int] = set()
         try:
             self._body = decode_body(raw)
-            self._dialect = _read(hooks.before(self._body), settings, raw.accept)
+            self._dialect = routing.read(hooks.before(self._body), settings, raw.accept)
             if self._dialect.stream and hooks.postprocess:
                 raise BadRequest("stream is not available: postprocess needs the whole reply")
         except Exception as error:
@@ -92,7 +88,7 @@ class Request:
         return Reply(body, dialect.stream_type, last)
 
     def _refusal(self, error: CarpoolError) -> Reply:
-        if isinstance(self._body, dict) and _body_key(self._body) in ("messages", "prompt"):
+        if routing.is_openai(self._body):
             return Reply(to_json(OpenAiDialect.error(error)), error=error)
         return Reply.refusal(error)
 
@@ -118,28 +114,3 @@ def flatten(requests: Iterable[Request]) -> tuple[list[Job], list[int]]:
 def request_error(jobs: Sequence[Job]) -> CarpoolError | None:
     """A request none of whose inputs can be answered fails as a whole, with its first error."""
     return jobs[0].error if all(job.error for job in jobs) else None
-
-
-def _body_key(body: dict[str, object]) -> str | None:
-    return next((key for key in _BODY_KEYS if key in body), None)
-
-
-def _read(body: object, settings: Settings, accept: str | None) -> Dialect:
-    """The body picks the dialect, because a DJL handler never sees the path."""
-    if isinstance(body, list):
-        body = {"inputs": body}
-    if not isinstance(body, dict):
-        raise BadRequest(f"the body must be a JSON object or list, not {quote(body)}")
-    match _body_key(body):
-        case "inputs":
-            return LmiDialect(body, settings.inputs_format, accept)
-        case "messages":
-            return ChatDialect(body, settings.model_name)
-        case "prompt":
-            return CompletionsDialect(body, settings.model_name)
-        case "text":
-            return TextLengthDialect(body)
-    for key in itertools.islice(body, 20):
-        if match := nearest(key, _BODY_KEYS, cutoff=0.7):
-            raise BadRequest(f'the body has {quote(key)}; did you mean "{match}"?')
-    raise BadRequest('the body needs "inputs", "messages", "prompt" or "text"')

@@ -11,6 +11,7 @@ JSON = "application/json"
 JSON_LINES = "application/jsonlines"
 EVENT_STREAM = "text/event-stream"
 
+_BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-stream")
 _RETRY_AFTER_SECONDS = 1
 _MAX_JSON_DEPTH = 64
 # Clients split streams on these as well as on "\n".
@@ -65,17 +66,20 @@ def read_content_type(content_type: str | None) -> tuple[str, str | None]:
     header = Message()
     header["Content-Type"] = content_type or JSON
     media_type = (content_type or JSON).partition(";")[0].strip().lower()
-    if media_type not in (JSON, "text/plain") and not media_type.endswith("+json"):
+    is_text = media_type in (JSON, "text/plain") or media_type.endswith("+json")
+    if not is_text and not media_type.startswith(_BINARY_TYPES):
         raise UnsupportedType(
             f"Content-Type {quote(media_type)} is not supported; "
-            "send application/json or text/plain"
+            "send application/json, text/plain, image/* or audio/*"
         )
     return media_type, header.get_content_charset()
 
 
 def decode_body(raw: RawRequest) -> object:
-    """The body as a JSON value. Plain text becomes `{"inputs": text}`."""
+    """The body as a JSON value. Plain text or a file becomes `{"inputs": it}`."""
     media_type, charset = read_content_type(raw.content_type)
+    if media_type.startswith(_BINARY_TYPES):
+        return {"inputs": raw.body}
     text = decode_text(raw.body, charset)
     if media_type == "text/plain":
         return {"inputs": text}

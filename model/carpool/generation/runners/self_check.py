@@ -14,7 +14,7 @@ from carpool.generation.runners.padded import PaddedModel
 # The long sequence crosses a block's edge, and on a GPU the edge of a kernel's tile too.
 _LONG = {"cpu": 19, "cuda": 83}
 _SHORT = 5
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
 class Mismatch(Exception):
@@ -25,7 +25,7 @@ class SelfCheck:
     """Create it before the model is changed in any way."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self._tolerance = _TOLERANCE[dtype]
+        self._tolerance = TOLERANCE[dtype]
         self._has_encoder = model.config.is_encoder_decoder
         vocab = model.config.get_text_config(decoder=True).vocab_size
         ordinary = range(vocab // 4, vocab // 2)  # Special tokens sit at a vocabulary's ends.

@@ -1,0 +1,71 @@
+"""Picks the dialect. The body decides, because a DJL handler never sees the path."""
+
+from itertools import islice
+
+from carpool.errors import BadRequest, nearest, quote
+from carpool.protocol.chat import ChatDialect
+from carpool.protocol.completions import CompletionsDialect
+from carpool.protocol.dialect import Dialect
+from carpool.protocol.embeddings import EmbeddingsDialect
+from carpool.protocol.instances import InstancesDialect
+from carpool.protocol.lmi import LmiDialect
+from carpool.protocol.tasks import TaskDialect
+from carpool.protocol.text_length import TextLengthDialect
+from carpool.settings import Settings
+from carpool.task_names import EMBEDDING, GENERATED_TEXT_KEYS
+
+_BODY_KEYS = ("inputs", "instances", "messages", "prompt", "text", "input")
+_OPENAI_KEYS = ("messages", "prompt", "input")
+
+
+def is_openai(body: object) -> bool:
+    return isinstance(body, dict) and _body_key(body) in _OPENAI_KEYS
+
+
+def read(body: object, settings: Settings, accept: str | None) -> Dialect:
+    if isinstance(body, list):
+        body = {"inputs": body}
+    if not isinstance(body, dict):
+        raise BadRequest(f"the body must be a JSON object or list, not {quote(body)}")
+    key = _body_key(body)
+    if key == "inputs":
+        return read_inputs(body, settings, accept)
+    if key == "instances":
+        return InstancesDialect(body, lambda inner: read_inputs(inner, settings))
+    if settings.task in GENERATED_TEXT_KEYS:
+        return _for_generation(body, key, settings)
+    if key == "input" and settings.task == EMBEDDING:
+        return EmbeddingsDialect(body, settings.model_name)
+    if key in _OPENAI_KEYS:
+        raise BadRequest(f'this model does {settings.task}; send "inputs", not "{key}"')
+    item = {name: value for name, value in body.items() if name != "parameters"}
+    return TaskDialect({"inputs": item, "parameters": body.get("parameters")})
+
+
+def read_inputs(
+    body: dict[str, object], settings: Settings, accept: str | None = None
+) -> LmiDialect | TaskDialect:
+    if settings.task not in GENERATED_TEXT_KEYS:
+        return TaskDialect(body)
+    return LmiDialect(body, settings.inputs_format, accept, GENERATED_TEXT_KEYS[settings.task])
+
+
+def _for_generation(body: dict[str, object], key: str | None, settings: Settings) -> Dialect:
+    match key:
+        case "messages":
+            return ChatDialect(body, settings.model_name)
+        case "prompt":
+            return CompletionsDialect(body, settings.model_name)
+        case "text" if GENERATED_TEXT_KEYS[settings.task] == "generated_text":
+            return TextLengthDialect(body)
+        case "text":
+            others = {name: value for name, value in body.items() if name != "text"}
+            return read_inputs({"inputs": body["text"], **others}, settings)
+    for name in islice(body, 20):
+        if match := nearest(name, _BODY_KEYS[:-1], cutoff=0.7):
+            raise BadRequest(f'the body has {quote(name)}; did you mean "{match}"?')
+    raise BadRequest('the body needs "inputs", "messages", "prompt" or "text"')
+
+
+def _body_key(body: dict[str, object]) -> str | None:
+    return next((key for key in _BODY_KEYS if key in body), None)

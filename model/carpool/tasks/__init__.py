@@ -1,0 +1,1 @@
+"""Models that answer in one pass. Each task is one file, listed in `registry`."""

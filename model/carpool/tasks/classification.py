@@ -1,0 +1,37 @@
+"""Text classification, of single texts and pairs."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+from transformers import AutoModelForSequenceClassification
+
+from carpool.tasks.labels import Activation, ranked_labels
+from carpool.tasks.task import Encoded
+from carpool.tasks.tensors import Outputs
+from carpool.tasks.text import TextOptions, TextTask, read_text_or_pair
+
+
+class ClassificationOptions(TextOptions):
+    top_k: PositiveInt | None = None
+    function_to_apply: Activation | None = None
+
+
+class TextClassification(TextTask[ClassificationOptions]):
+    options_type = ClassificationOptions
+    auto_class = AutoModelForSequenceClassification
+    reads_first_token_only = True
+
+    def read_options(self, given: Any) -> ClassificationOptions:
+        options: ClassificationOptions = super().read_options(given)
+        wants_all = given.get("top_k", 1) is None  # Not the same as leaving it out.
+        return (
+            options.model_copy(update={"top_k": self.config.num_labels}) if wants_all else options
+        )
+
+    def encode(self, item: object, options: ClassificationOptions) -> Encoded:
+        def finish(outputs: list[Outputs]) -> object:
+            ((logits,),) = outputs
+            labels = ranked_labels(logits, self.config, options.function_to_apply, options.top_k)
+            return labels if options.top_k else labels[0]
+
+        return Encoded([self.whole_item(*read_text_or_pair(item), options)], finish)

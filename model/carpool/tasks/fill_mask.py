@@ -1,0 +1,50 @@
+"""The likeliest tokens in place of a mask."""
+
+from pydantic import Field
+from torch import Tensor
+from transformers import AutoModelForMaskedLM
+
+from carpool.errors import BadRequest
+from carpool.tasks.task import Encoded
+from carpool.tasks.tensors import Outputs
+from carpool.tasks.text import TextOptions, TextTask, read_text
+
+
+class FillMaskOptions(TextOptions):
+    top_k: int = Field(5, ge=1, le=100)
+
+
+class FillMask(TextTask[FillMaskOptions]):
+    options_type = FillMaskOptions
+    auto_class = AutoModelForMaskedLM
+
+    def encode(self, item: object, options: FillMaskOptions) -> Encoded:
+        tokenizer = self.tokenizer
+        row = self.whole_item(read_text(item), None, options)
+        ids: list[int] = row.features[0]
+        masks = [position for position, token in enumerate(ids) if token == tokenizer.mask_token_id]
+        if not masks:
+            raise BadRequest(f"the input has no {tokenizer.mask_token}")
+
+        def candidates(logits: Tensor, position: int) -> list[dict[str, object]]:
+            scores, tokens = (
+                logits[position].softmax(dim=-1).topk(min(options.top_k, logits.shape[1]))
+            )
+            return [
+                {
+                    "score": score,
+                    "token": token,
+                    "token_str": tokenizer.decode([token]),
+                    "sequence": tokenizer.decode(
+                        [*ids[:position], token, *ids[position + 1 :]],
+                        skip_special_tokens=len(masks) == 1,
+                    ),
+                }
+                for score, token in zip(scores.tolist(), tokens.tolist(), strict=True)
+            ]
+
+        def finish(outputs: list[Outputs]) -> object:
+            results = [candidates(outputs[0][0], position) for position in masks]
+            return results if len(masks) > 1 else results[0]
+
+        return Encoded([row], finish)

@@ -1,0 +1,105 @@
+"""Works out a model's task, and starts the engine for it."""
+
+import re
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from carpool.checkpoints.checkpoint import Checkpoint
+from carpool.engine import Engine
+from carpool.errors import SetupError, unknown
+from carpool.settings import Settings
+from carpool.task_names import EMBEDDING, GENERATED_TEXT_KEYS, GENERATION
+from carpool.tasks.engine import OnePassEngine
+from carpool.tasks.task import Task
+
+# Imported on demand, since each brings its own libraries.
+_TASKS = {
+    "text-classification": "classification.TextClassification",
+    "token-classification": "entities.TokenClassification",
+    "question-answering": "answering.QuestionAnswering",
+    "zero-shot-classification": "zero_shot.ZeroShotClassification",
+    "fill-mask": "fill_mask.FillMask",
+    EMBEDDING: "embedding.Embedding",
+    "reranking": "reranking.Reranking",
+    "image-classification": "images.ImageClassification",
+    "object-detection": "detection.ObjectDetection",
+    "automatic-speech-recognition": "speech.SpeechRecognition",
+}
+_OTHER_NAMES = {
+    "text2text-generation": GENERATION,
+    "sentiment-analysis": "text-classification",
+    "ner": "token-classification",
+    "text-embedding": EMBEDDING,
+    "text_embedding": EMBEDDING,
+    "text-ranking": "reranking",
+}
+_BY_ARCHITECTURE = {
+    r"ForTokenClassification$": "token-classification",
+    r"ForQuestionAnswering$": "question-answering",
+    r"ForMaskedLM$": "fill-mask",
+    r"ForImageClassification": "image-classification",
+    r"ForObjectDetection$": "object-detection",
+    r"ForCTC$|^WhisperFor(Conditional|Causal)": "automatic-speech-recognition",
+    r"ForAudioClassification$|^(Wav2Vec2|Hubert|WavLM)ForSequence": "audio-classification",
+    r"ForDepthEstimation$": "depth-estimation",
+    r"^(Marian|M2M100)": "translation",
+}
+
+
+def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
+    """The engine, and the settings with the task filled in."""
+    checkpoint = Checkpoint.find(settings)
+    settings = replace(settings, task=task_name(checkpoint, settings))
+    if settings.task not in GENERATED_TEXT_KEYS:
+        return OnePassEngine(load_task(checkpoint, settings), settings), settings
+    from carpool.generation.engine import GenerationEngine
+
+    if settings.shapes:
+        raise SetupError(f"shapes is for models that answer in one pass, not for {settings.task}")
+    return GenerationEngine.load(checkpoint, settings), settings
+
+
+def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:
+    module, _, name = _TASKS.get(settings.task, "generic.GenericPipeline").partition(".")
+    task: Task[Any] = getattr(import_module(f"{__package__}.{module}"), name)(checkpoint, settings)
+    return task
+
+
+def task_name(checkpoint: Checkpoint, settings: Settings) -> str:
+    name = _OTHER_NAMES.get(settings.task, settings.task)
+    if name == "auto":
+        recorded = checkpoint.read_json("compiled.json") or {}
+        return str(recorded.get("task") or _detect(checkpoint))
+    if name not in _TASKS and name not in GENERATED_TEXT_KEYS:
+        from transformers.pipelines import get_supported_tasks
+
+        if name not in get_supported_tasks():
+            known = [*_TASKS, *GENERATED_TEXT_KEYS, *get_supported_tasks()]
+            raise SetupError(unknown("task", name, known))
+    return name
+
+
+def _detect(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config()
+    architecture = (config.architectures or [""])[0]
+    for pattern, name in _BY_ARCHITECTURE.items():
+        if re.search(pattern, architecture) and not (name == "fill-mask" and _pools(checkpoint)):
+            return name
+    if architecture.endswith("ForSequenceClassification"):
+        if any(label.lower().startswith("entail") for label in config.id2label.values()):
+            return "zero-shot-classification"
+        is_ranker = config.num_labels == 1 and config.problem_type != "regression"
+        return "reranking" if is_ranker else "text-classification"
+    if _pools(checkpoint):
+        return EMBEDDING
+    if list(getattr(config, "task_specific_params", None) or ()) == ["summarization"]:
+        return "summarization"
+    if re.search(r"(?<!Head)Model$", architecture) and not config.is_encoder_decoder:
+        return EMBEDDING if hasattr(config, "vocab_size") else "image-feature-extraction"
+    return GENERATION
+
+
+def _pools(checkpoint: Checkpoint) -> bool:
+    modules = checkpoint.read_json("modules.json") or []
+    return any(module["type"].endswith("Pooling") for module in modules)

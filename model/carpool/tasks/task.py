@@ -1,0 +1,56 @@
+"""What a task must say: how an input becomes rows, and how their outputs become its result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from carpool.batching.one_pass import Item
+from carpool.batching.shapes import ShapeCosts
+from carpool.checkpoints.checkpoint import Checkpoint
+from carpool.errors import BadRequest
+from carpool.protocol.fields import Fields
+from carpool.settings import Settings
+
+Options = TypeVar("Options", bound=Fields)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    items: list[Item]
+    finish: Callable[[list[Any]], object]
+    """Takes each item's output, and returns the input's result as JSON values."""
+
+
+class Executor(Protocol):
+    summary: str
+    on_gpu: bool
+    may_pad: bool
+    costs: ShapeCosts | None
+    """Set if only some shapes can run."""
+    replicas: int
+
+    def run(self, items: list[Item], replica: int) -> list[Any]:
+        """One forward pass, and each item's output."""
+
+
+class Task(ABC, Generic[Options]):
+    options_type: type[Options]
+    decodes_media: ClassVar[bool] = False
+    """Then `encode` is slow and thread-safe, and runs beside the model."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.checkpoint = checkpoint
+        self.settings = settings
+        self.config = checkpoint.config()
+
+    def read_options(self, given: object) -> Any:
+        if not isinstance(given, dict):
+            raise BadRequest("parameters must be an object")
+        return self.options_type.parse(given)
+
+    @abstractmethod
+    def encode(self, item: object, options: Options) -> Encoded: ...
+
+    @abstractmethod
+    def load_executor(self) -> Executor: ...

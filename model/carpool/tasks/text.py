@@ -1,0 +1,153 @@
+"""What text tasks share: reading an input, tokenising it, windows and padding."""
+
+import random
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from carpool.batching.one_pass import Item
+from carpool.checkpoints.checkpoint import Checkpoint
+from carpool.errors import BadRequest, SetupError, quote
+from carpool.protocol.fields import Fields
+from carpool.protocol.instances import as_bytes
+from carpool.protocol.wire import decode_text
+from carpool.settings import Settings
+from carpool.tasks.task import Options
+from carpool.tasks.tensors import TensorTask
+
+MAX_CHARACTERS = 1_000_000
+
+
+class TextOptions(Fields):
+    aliases: ClassVar[Mapping[str, str]] = {"truncation": "truncate"}
+
+    truncate: bool | None = None
+
+
+class TextTask(TensorTask[Options]):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self.tokenizer = checkpoint.tokenizer()
+        self.tokenizer.truncation_side = "right"
+        positions = getattr(self.config, "max_position_embeddings", None) or 2**20
+        if "roberta" in self.config.model_type or self.config.model_type in ("camembert", "mpnet"):
+            positions -= 2  # Their positions start after the padding's.
+        if (settings.max_model_len or 0) > positions:
+            raise SetupError(f"max_model_len is above the model's {positions} positions; lower it")
+        self.limit: int = settings.max_model_len or min(positions, self.tokenizer.model_max_length)
+        self._limit_name = "max_model_len"
+        pad_ids = getattr(self.config, "pad_token_id", None), self.tokenizer.pad_token_id
+        self._has_pad_token = pad_ids[0] is not None
+        self.pad_id: int = next(
+            (n for n in (*pad_ids, self.tokenizer.eos_token_id) if n is not None), 0
+        )
+
+    @property
+    def input_names(self) -> list[str]:
+        has_types = "token_type_ids" in self.tokenizer.model_input_names
+        takes_types = has_types and getattr(self.config, "type_vocab_size", 0) > 0
+        return ["input_ids", "attention_mask", *["token_type_ids"] * takes_types]
+
+    def limit_length(self, longest: int) -> None:
+        if not 0 < longest <= self.limit:
+            raise SetupError(f"shapes needs lengths of at most {self.limit}, as in 1,4,8x32,128")
+        self.limit, self._limit_name = longest, "shapes"
+
+    def tokenize(self, text: str, pair: str | None = None, **options: Any) -> Any:
+        return self.tokenizer(text, pair, verbose=False, **options)
+
+    def whole_item(
+        self, text: str, pair: str | None, options: TextOptions, cut: str = "longest_first"
+    ) -> Item:
+        """The text as one row. Truncation keeps its start."""
+        encoding = self.tokenize(text, pair)
+        may_cut = self.settings.truncate if options.truncate is None else options.truncate
+        if len(encoding["input_ids"]) > self.limit and may_cut:
+            try:
+                encoding = self.tokenize(text, pair, truncation=cut, max_length=self.limit)
+            except Exception:  # tokenizers raises nothing narrower.
+                raise BadRequest(f"the input cannot be cut to {self.limit} tokens") from None
+        item = item_from(encoding)
+        if not item.length:
+            raise BadRequest("the input has no tokens")
+        if item.length > self.limit:
+            raise BadRequest(
+                f"the input has {item.length} tokens, too many for the limit of {self.limit} "
+                f"({self._limit_name}); shorten it or set truncate"
+            )
+        return item
+
+    def collate(self, items: list[Item], width: int) -> list[Tensor]:
+        ids, mask, types = np.zeros((3, len(items), width), np.int64)
+        ids.fill(self.pad_id)
+        for row, item in enumerate(items):
+            own_ids, own_types = item.features
+            ids[row, : item.length], mask[row, : item.length] = own_ids, 1
+            types[row, : item.length] = own_types or 0
+        return [torch.from_numpy(array) for array in (ids, mask, types)][: len(self.input_names)]
+
+    def before_pass(self, model: Any, items: list[Item]) -> None:
+        """A decoder finds a row's end by its pad token, so it must not be one that ends a row."""
+        if not self._has_pad_token:
+            last_tokens = {item.features[0][-1] for item in items}
+            while self.pad_id in last_tokens:
+                self.pad_id = (self.pad_id + 1) % self.config.vocab_size
+            model.config.pad_token_id = self.pad_id
+
+    def example(self, length: int) -> Item:
+        frame = self.tokenize("a")["input_ids"]
+        ordinary = range(self.config.vocab_size // 4, self.config.vocab_size // 2)
+        filling = random.Random(length).choices(ordinary, k=max(0, length - len(frame)))
+        ids = [*frame[:1], *filling, *frame[1:]]
+        return Item((ids, None), len(ids))
+
+
+def item_from(encoding: Any, positions: list[int] | None = None) -> Item:
+    ids, types = encoding["input_ids"], encoding.get("token_type_ids")
+    if positions is not None:
+        ids, types = [ids[n] for n in positions], types and [types[n] for n in positions]
+    return Item((ids, types), len(ids))
+
+
+def windows(encoding: Any, part: int, limit: int, overlap: int) -> list[list[int]]:
+    """Token positions of overlapping windows over one part. All else is in every window."""
+    parts = encoding.sequence_ids()
+    own = [position for position, number in enumerate(parts) if number == part]
+    if len(parts) <= limit:
+        return [list(range(len(parts)))]
+    room = limit - (len(parts) - len(own))
+    if room < 1:
+        raise BadRequest(f"the question leaves no room for the context in {limit} tokens")
+    before, after = list(range(own[0])), list(range(own[-1] + 1, len(parts)))
+    overlap = min(overlap, room // 2)
+    starts = range(0, len(own) - overlap, room - overlap)
+    return [before + own[start : start + room] + after for start in starts]
+
+
+def read_text(item: object, name: str = "an input") -> str:
+    """A string, `{"text": ...}`, or TorchServe's `{"b64": ...}` of one."""
+    if isinstance(item, dict) and list(item) == ["text"]:
+        item = item["text"]
+    if (data := as_bytes(item)) is not None:
+        item = decode_text(data)
+    if not isinstance(item, str):
+        raise BadRequest(f"{name} must be a string, not {quote(item)}")
+    if len(item) > MAX_CHARACTERS:
+        raise BadRequest(f"{name} has {len(item)} characters; the limit is {MAX_CHARACTERS}")
+    try:
+        item.encode()
+    except UnicodeEncodeError as error:
+        raise BadRequest(f"{name} has half a surrogate pair at {error.start}") from None
+    return item
+
+
+def read_text_or_pair(item: object) -> tuple[str, str | None]:
+    match item:
+        case {"text": text, "text_pair": pair, **others} if not others:
+            return read_text(text, "text"), read_text(pair, "text_pair")
+        case [text, pair]:
+            return read_text(text, "a pair's text"), read_text(pair, "a pair's text")
+    return read_text(item), None
