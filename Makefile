@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
-LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py)
+LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
+	tests/tasks/test_batches.py
 
 .PHONY: demo serve test test-lmi lint setup lock docs gpu-check
 
@@ -19,7 +20,7 @@ test: .venv/.all
 test-lmi: $(BIN)/uv
 	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
 	$(INSTALL) --python .venv-lmi/bin/python 'torch==2.11.*' 'transformers==5.9.*' \
-		'llguidance==1.3.*' --editable . hypothesis jsonschema pytest pytest-timeout pytest-xdist
+		'llguidance==1.3.*' --editable . hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
 	.venv-lmi/bin/pytest --numprocesses 2 --dist loadgroup $(LMI_TESTS)
 
 lint: .venv/.all

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.jit._serialization import save as save_torchscript
 
 from carpool.batching.shapes import parse_shapes
 from carpool.checkpoints.checkpoint import Checkpoint
@@ -52,7 +53,7 @@ def write_folder(settings: Settings, output: Path, kind: str) -> None:
             for shape in shapes:
                 log.info("Compiling %s", shape)
                 program = compiled.compile_shape(task, module, shape, kind)
-                save: Any = torch.export.save if kind == "export" else torch.jit.save
+                save: Any = torch.export.save if kind == "export" else save_torchscript
                 save(program, str(folder / f"{shape}{compiled.SUFFIXES[kind]}"))
             folder.replace(output)
 

@@ -19,6 +19,8 @@ PROMPTS += [[*_SHARED, 7], [*_SHARED, 8, 9]]
 
 def assert_exact(model, folder, **options):
     results = model.generate(PROMPTS, details=True, **options)
+    if folder.endswith("mamba"):  # transformers 5.9 forgets to reorder its cache between beams.
+        options["use_cache"] = False
     for prompt, result in zip(PROMPTS, results, strict=True):
         returned = result if isinstance(result, list) else [result]
         assert [token_ids(one) for one in returned] == oracle(folder).sequences(prompt, **options)

@@ -9,7 +9,10 @@ from PIL import Image
 from transformers import pipeline
 
 import carpool
+from carpool.errors import TooBig
 from carpool.protocol.wire import RawRequest
+from carpool.settings import Settings
+from carpool.tasks.media import read_audio
 from support.in_process import (
     answers,
     ask,
@@ -119,11 +122,7 @@ def test_speech_recognition(name, caplog):
     assert "one by one" not in caplog.text
 
 
-def test_hours_of_compressed_silence_are_refused():
-    from carpool.errors import TooBig
-    from carpool.settings import Settings
-    from carpool.tasks.media import read_audio
-
+def test_a_small_file_of_very_long_audio_is_refused():
     file = io.BytesIO()
     soundfile.write(file, np.zeros(8000 * 601, np.int16), 8000, format="FLAC")
     with pytest.raises(TooBig, match="max_audio_seconds"):

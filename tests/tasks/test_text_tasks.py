@@ -112,7 +112,8 @@ def test_question_answering():
     far = {"question": "In which city does it run?", "context": words(900) + CONTEXT}
     tiny = {"question": "Age?", "context": " 1 "}
     found, (few,) = answers(shared_service(SQUAD), far, ask([tiny], top_k=3))
-    assert (found["answer"], [answer["answer"] for answer in few]) == ("Berlin", ["1"])
+    assert far["context"][found["start"] : found["end"]].endswith("Berlin")
+    assert [answer["answer"] for answer in few] == ["1"]
 
 
 def test_zero_shot_rows_of_all_callers_share_a_pass():

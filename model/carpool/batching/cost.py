@@ -13,7 +13,7 @@ class CostModel:
         self.per_token = 0.0
         self._overhead: float | None = None
         # Weighted sums of 1, tokens, seconds, tokens squared, and tokens times seconds.
-        self._sums = (0.0,) * 5
+        self._sums: tuple[float, ...] = (0.0,) * 5
         self._largest = 0
 
     def observe(self, tokens: int, seconds: float) -> None:

@@ -51,6 +51,6 @@ def kv_bytes_per_token(config: Any, dtype: torch.dtype, degree: int = 1) -> int:
     return int(2 * text.num_hidden_layers * own_heads * head_size * dtype.itemsize)
 
 
-def attention_options(config: Any) -> dict[str, str]:
+def attention_options(config: Any) -> dict[str, Any]:
     is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return {"attn_implementation": "eager"} if is_capped else {}  # SDPA leaves the cap out.

@@ -67,7 +67,8 @@ class ConstraintCompiler:
                 self._vocabulary = from_tokenizer(
                     profile.tokenizer,
                     n_vocab=max(profile.vocab_size, len(profile.tokenizer)),
-                    eos_token=profile.default_ids("eos_token_id") or None,
+                    # The LMI image's llguidance takes only one.
+                    eos_token=next(iter(profile.default_ids("eos_token_id")), None),
                 )
             except ValueError as error:
                 raise BadRequest(f"this model's tokenizer cannot take a grammar: {error}") from None

@@ -39,7 +39,8 @@ class GenericPipeline(PipelineTask[Any]):
         return given
 
     def encode(self, item: object, options: dict[str, Any]) -> Encoded:
-        if SUPPORTED_TASKS[self.settings.task]["type"] == "text":
+        described: Any = SUPPORTED_TASKS[self.settings.task]
+        if described["type"] == "text":
             return self.through_pipeline(read_text(item), options)
         if not isinstance(item, dict) or "b64" in item:
             return self.through_pipeline(self._read_media(item), options)

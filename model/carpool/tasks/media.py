@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from carpool.errors import BadRequest, TooBig, quote
 from carpool.protocol.instances import as_bytes
@@ -39,7 +39,7 @@ def read_image(item: object, settings: Settings) -> Image.Image:
     except Image.DecompressionBombError:
         limit = settings.max_image_pixels
         raise TooBig(f"the image has over {limit} pixels (max_image_pixels)") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRequest(f"the image is none of {', '.join(_IMAGE_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRequest(f"the image is damaged: {str(error)[:100]}") from None

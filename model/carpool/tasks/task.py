@@ -23,12 +23,14 @@ class Encoded:
 
 
 class Executor(Protocol):
-    summary: str
     on_gpu: bool
     may_pad: bool
     costs: ShapeCosts | None
     """Set if only some shapes can run."""
     replicas: int
+
+    @property
+    def summary(self) -> str: ...
 
     def run(self, items: list[Item], replica: int) -> list[Any]:
         """One forward pass, and each item's output."""

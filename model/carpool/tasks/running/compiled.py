@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+# Recent versions of torch have dropped TorchScript's public names, and Neuron still saves it.
+from torch.jit._serialization import load as load_torchscript
+from torch.jit._trace import trace
+
 from carpool.batching.one_pass import Item
 from carpool.batching.shapes import Shape, ShapeCosts, parse_shapes
 from carpool.checkpoints.faults import explained
@@ -44,7 +48,7 @@ def compile_shape(
     with explained(f"cannot compile {task.settings.model_id} for shape {shape}"), torch.no_grad():
         if kind == "export":
             return torch.export.export(module, inputs)
-        return torch.jit.trace(module, inputs, check_trace=False)
+        return trace(module, inputs, check_trace=False)
 
 
 class FixedShapes:
@@ -81,8 +85,8 @@ class FixedShapes:
         self, shape: Shape, inputs: list[torch.Tensor], replica: int, rows: int
     ) -> list[Outputs]:
         program = self.programs[replica][shape]
-        if isinstance(program, torch.jit.ScriptModule):  # Many are traced without token types.
-            inputs = inputs[: len(program.forward.schema.arguments) - 1]
+        if schema := getattr(program.forward, "schema", None):  # Many traces take no token types.
+            inputs = inputs[: len(schema.arguments) - 1]
         outputs = call(program, inputs, self._devices[replica], rows)
         return [row[: len(self._task.output_names)] for row in outputs]
 
@@ -118,5 +122,5 @@ def _read_program(path: Path, device: torch.device) -> Any:
     try:
         import torch_neuronx  # noqa: F401  # It registers the operations that a Neuron trace calls.
     except ImportError:
-        return torch.jit.load(path, map_location=device)
-    return torch.jit.load(path)
+        return load_torchscript(path, map_location=device)
+    return load_torchscript(path)
