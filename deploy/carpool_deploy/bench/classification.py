@@ -55,11 +55,12 @@ def measure(overrides: dict[str, object], runs: int) -> Figures:
             contenders["onnx"] = _onnx_runtime(plain)
         else:
             print("To compare with ONNX Runtime: pip install onnx onnxruntime", file=sys.stderr)
-        figures = {name: _compare(contenders, texts, runs) for name, texts in workloads().items()}
+        figures = {name: _compare(contenders, name, runs) for name in workloads()}
     return {"model": settings.model_name, "measure": "inputs per second", "workloads": figures}
 
 
-def _compare(contenders: dict[str, Contender], texts: list[str], runs: int) -> dict[str, float]:
+def _compare(contenders: dict[str, Contender], workload: str, runs: int) -> dict[str, float]:
+    texts = workloads()[workload]
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for run in range(runs):
         pipelines = [seconds[name][0] for name in seconds if run and name.startswith("pipeline")]
@@ -70,6 +71,7 @@ def _compare(contenders: dict[str, Contender], texts: list[str], runs: int) -> d
             started = time.perf_counter()
             results = contender(texts)
             seconds[name].append(time.perf_counter() - started)
+            print(f"{workload}, {name}: {seconds[name][-1]:.2f} s", file=sys.stderr)
             if len(results) != len(texts) or not all("label" in result for result in results):
                 raise CarpoolError(f"{name} did not classify every input")
     rates = {name: len(texts) / statistics.median(seconds[name]) for name in seconds}
