@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+INSTALL := $(BIN)/uv pip install --quiet
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
+PARALLEL := --numprocesses 2 --dist loadgroup
 LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
 	tests/tasks/test_batches.py
 
@@ -14,14 +15,16 @@ serve: .venv/.base
 	$(BIN)/carpool serve $(ARGS)
 
 test: .venv/.all
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# The engine again, on the torch and transformers of the LMI image.
+# The engine again, on the torch and transformers of the LMI image. As there, Carpool is not
+# installed; the rehearsal of a deployment in `make test` uses this environment too.
 test-lmi: $(BIN)/uv
 	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
-	$(INSTALL) --python .venv-lmi/bin/python 'torch==2.11.*' 'transformers==5.9.*' \
-		'llguidance==1.3.*' --editable . hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
-	.venv-lmi/bin/pytest --numprocesses 2 --dist loadgroup $(LMI_TESTS)
+	$(INSTALL) --python .venv-lmi/bin/python --requirements pyproject.toml \
+		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' \
+		hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
+	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy .venv-lmi/bin/pytest $(PARALLEL) $(LMI_TESTS)
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before anything imports boto3 or starts DJL: no telemetry, no metadata calls, no real keys.
 os.environ.update(
@@ -8,20 +9,29 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     LANGSMITH_TRACING="false",
     DO_NOT_TRACK="1",
     NO_PROXY="127.0.0.1,localhost",
 )
-for name in [name for name in os.environ if name.startswith("OPTION_")]:
+for name in [name for name in os.environ if name.startswith(("OPTION_", "AWS_PROFILE"))]:
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other worker has the other core.
     os.environ.update(OMP_NUM_THREADS="1", OPTION_THREADS="1")
 
+# A shell's background job ignores SIGINT, and the servers that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from carpool import startup  # noqa: E402
+
+startup.preload()
 settings.register_profile(
     "seeded",
     derandomize=True,

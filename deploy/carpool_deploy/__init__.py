@@ -1,1 +1,27 @@
-"""Everything that runs on the user's side: the command, the local hosts, the benchmark."""
+"""Everything that runs on the user's side: local hosts, bundles, SageMaker and its client."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from carpool_deploy.aws.observing import logs, status
+    from carpool_deploy.aws.removal import delete
+    from carpool_deploy.aws.rollout import deploy
+    from carpool_deploy.client.client import Client
+
+__all__ = ["Client", "delete", "deploy", "logs", "status"]
+
+_HOMES = {
+    "Client": "client.client",
+    "delete": "aws.removal",
+    "deploy": "aws.rollout",
+    "logs": "aws.observing",
+    "status": "aws.observing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on demand, because `carpool --help` must not wait for boto3."""
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

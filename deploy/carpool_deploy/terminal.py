@@ -14,6 +14,11 @@ def set_up_logging(level: int = logging.INFO) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def say(message: str) -> None:
+    """Progress, kept off standard output so that results can be piped."""
+    print(message, file=sys.stderr, flush=True)
+
+
 def harmless(text: str) -> str:
     """Model text with its control characters spelled out, so that it cannot drive a terminal."""
     return "".join(

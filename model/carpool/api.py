@@ -54,7 +54,9 @@ class Model:
         is_token_ids = (
             isinstance(inputs, list) and bool(inputs) and all(type(item) is int for item in inputs)
         )
-        dialect = self._read([inputs] if is_token_ids else inputs, _merge(parameters, shared))
+        dialect = self._read(
+            [inputs] if is_token_ids else inputs, merge_parameters(parameters, shared)
+        )
         try:
             self._submit(dialect.jobs, next(_callers))
             self._wait_for(dialect.jobs)
@@ -130,11 +132,11 @@ class Model:
                 self._service.cancel(job)
 
 
-def _merge(parameters: object, shared: dict[str, object]) -> object:
+def merge_parameters(parameters: object, shared: dict[str, object]) -> object:
     if parameters is None:
         return shared
     if isinstance(parameters, dict):
         return shared | parameters
     if isinstance(parameters, list | tuple):
-        return [_merge(own, shared) for own in parameters]
+        return [merge_parameters(own, shared) for own in parameters]
     raise BadRequest("parameters must be a dict, or a list with one dict per input")

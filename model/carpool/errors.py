@@ -37,6 +37,8 @@ class UnsupportedType(CarpoolError):
 
 class Overloaded(CarpoolError):
     code = 429
+    retry_after = 0
+    """Seconds, if the server said how long to wait."""
 
 
 class Cancelled(CarpoolError):

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""The cores, memory and cache that this process may really use, inside a container too."""
 
 import ctypes
 import gc
@@ -21,6 +21,10 @@ _MEMORY_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 _SAMPLE_SECONDS = 0.005
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "carpool"
 
 
 def cores() -> int:

@@ -1,17 +1,11 @@
 """The repository's root as a DJL model directory, with no `carpool serve` in front."""
 
 import shutil
-import sys
-from contextlib import contextmanager, suppress
 
-import psutil
-import requests
-
-from carpool_deploy.hosts.djl_process import jvm_pool_flag
 from support.in_process import ask
 from support.names import GPT2, ROOT, S
 from support.oracle import oracle
-from support.servers import Server, free_port, is_gone, wait_until
+from support.servers import djl_serving
 
 DYNAMIC = """
 option.rolling_batch=disable
@@ -29,35 +23,6 @@ def copy_of_root(folder, more_properties=""):
     properties = (ROOT / "serving.properties").read_text() + more_properties
     (folder / "serving.properties").write_text(properties)
     return folder
-
-
-@contextmanager
-def djl_serving(bundle, home, **env):
-    home.mkdir()
-    url = f"http://127.0.0.1:{free_port()}"
-    config = home / "config.properties"
-    config.write_text(f"inference_address={url}\nmanagement_address=unix:{home}/m.sock\n")
-    env |= {"PYTHON_EXECUTABLE": sys.executable, "MODEL_SERVER_HOME": str(home)}
-    env |= {"JAVA_OPTS": f"{jvm_pool_flag(640)} -Djava.io.tmpdir={home}"}
-    env |= {"DJL_CACHE_DIR": str(home / "cache"), "PIP_NO_INDEX": "1"}
-    command = ["djl-serving", "-f", str(config), "-m", f"model={bundle.as_uri()}"]
-    server = Server(command, "djl", env, cwd=home, url=url)
-
-    def is_up():
-        assert server.process.poll() is None, server.log
-        with suppress(requests.ConnectionError):
-            return server.get("/ping").ok
-
-    try:
-        wait_until(is_up)
-        yield server
-    finally:
-        workers = server.descendants() if server.process.poll() is None else []
-        server.stop()
-        for worker in workers:
-            with suppress(psutil.NoSuchProcess):
-                worker.kill()
-        wait_until(lambda: all(map(is_gone, workers)))
 
 
 def test_the_root_runs_unchanged_read_only_and_offline(tiny, tmp_path):

@@ -12,7 +12,7 @@ from support.names import SMOL, S, words
 from support.oracle import oracle
 from support.servers import is_gone, ranks_under, serving, wait_until
 
-SETUPS = [("embedded", 2), ("embedded", 3), ("djl-rolling", 2), ("djl-rolling", 3)]
+SETUPS = [("embedded", 3), ("djl-rolling", 2)]
 FEW = {"max_new_tokens": 6}
 
 

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from http.client import HTTPConnection
 from pathlib import Path
@@ -23,6 +23,8 @@ import requests
 from botocore.config import Config
 from prometheus_client.parser import text_string_to_metric_families
 
+from carpool_deploy.bundles.bundle import Bundle
+from carpool_deploy.bundles.properties import jvm_pool_flag
 from support.names import ROOT
 from support.needs import require
 
@@ -165,3 +167,34 @@ def serving(host, model_id=None, **options):
         yield server
     finally:
         server.stop()
+
+
+@contextmanager
+def djl_serving(bundle, home, **env):
+    """DJL on a model directory, with no `carpool serve` in front."""
+    home.mkdir()
+    url = f"http://127.0.0.1:{free_port()}"
+    config = home / "config.properties"
+    config.write_text(f"inference_address={url}\nmanagement_address=unix:{home}/m.sock\n")
+    env = {"PYTHON_EXECUTABLE": sys.executable, "MODEL_SERVER_HOME": str(home)} | env
+    env.setdefault("SAGEMAKER_MODEL_SERVER_VMARGS", jvm_pool_flag(Bundle.open(ROOT).properties))
+    env["JAVA_OPTS"] = f"{env.get('JAVA_OPTS', '')} -Djava.io.tmpdir={home}"
+    env |= {"DJL_CACHE_DIR": str(home / "cache"), "PIP_NO_INDEX": "1"}
+    command = ["djl-serving", "-f", str(config), "-m", f"model={bundle.as_uri()}"]
+    server = Server(command, "djl", env, cwd=home, url=url)
+
+    def is_up():
+        assert server.process.poll() is None, server.log
+        with suppress(requests.ConnectionError):
+            return server.get("/ping").ok
+
+    try:
+        wait_until(is_up)
+        yield server
+    finally:
+        workers = server.descendants() if server.process.poll() is None else []
+        server.stop()
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+        wait_until(lambda: all(map(is_gone, workers)))

@@ -2,8 +2,8 @@ import pytest
 
 from carpool.errors import SetupError
 from carpool.settings import resolve
-from carpool_deploy.bundles import Bundle
-from carpool_deploy.hosts.djl_process import djl_properties, jvm_pool_flag
+from carpool_deploy.bundles.bundle import Bundle
+from carpool_deploy.bundles.properties import djl_properties, jvm_pool_flag
 from support.names import ROOT
 
 
@@ -82,13 +82,11 @@ def test_callers_never_see_a_path_as_the_models_name():
 )
 def test_the_djl_mode(tmp_path, file, mode, expected):
     bundle = bundle_with(tmp_path, file)
-    properties = djl_properties(bundle, bundle.settings({}), mode)
+    properties = djl_properties(bundle.properties, bundle.settings({}), mode)
     assert (properties["option.rolling_batch"], properties["batch_size"]) == expected
 
 
 def test_the_shipped_file_leaves_admission_to_carpool():
     shipped = Bundle.open(ROOT).settings({})
     assert shipped.max_rolling_batch_size > shipped.max_requests
-    assert (
-        jvm_pool_flag(shipped.max_rolling_batch_size) in (ROOT / "serving.properties").read_text()
-    )
+    assert jvm_pool_flag(Bundle.open(ROOT).properties) in (ROOT / "serving.properties").read_text()

@@ -13,7 +13,7 @@ from carpool import status
 from carpool.errors import Unavailable
 from carpool.protocol.wire import JSON, RawRequest, read_content_type
 from carpool.settings import Settings
-from carpool_deploy.bundles import Bundle
+from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.hosts.backend import Part, Parts
 from carpool_deploy.hosts.djl_process import DjlProcess
 
@@ -21,30 +21,13 @@ _POLL_SECONDS = 0.1
 _PASSED_BACK = ("Content-Type", "Retry-After")
 
 
-class DjlBackend:
-    def __init__(self, settings: Settings, bundle: Bundle, mode: str | None) -> None:
+class DjlGateway:
+    """Needs only the address, so it can stand in front of any DJL Serving."""
+
+    def __init__(self, settings: Settings, url: str | None = None) -> None:
         self.settings = settings
-        self._djl = DjlProcess(bundle, settings, mode)
-        self.name = f"DJL, {self._djl.mode} mode"
-        self._is_ready = False
+        self._url = url
         self._session: aiohttp.ClientSession | None = None
-
-    def start(self) -> None:
-        self._djl.start()
-        address = urlsplit(self._djl.url)
-        while not self._is_ready:  # DJL opens its port once the model has loaded.
-            self._djl.check_alive()
-            time.sleep(_POLL_SECONDS)
-            with socket.socket() as probe:
-                self._is_ready = probe.connect_ex((address.hostname, address.port)) == 0
-
-    def run(self, keep_going: Callable[[], bool]) -> None:
-        while keep_going():
-            self._djl.check_alive()
-            time.sleep(_POLL_SECONDS)
-
-    def close(self) -> None:
-        self._djl.stop()
 
     async def invoke(self, raw: RawRequest) -> Parts:
         read_content_type(raw.content_type)  # Java would take a form apart before Python saw it.
@@ -59,6 +42,46 @@ class DjlBackend:
         except aiohttp.ClientError as error:
             raise Unavailable(f"DJL Serving did not answer ({type(error).__name__})") from None
 
+    async def disconnect(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _client(self) -> aiohttp.ClientSession:
+        if not self._url:
+            raise Unavailable("the model is still loading")
+        if not self._session:
+            self._session = aiohttp.ClientSession(
+                self._url,
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=aiohttp.ClientTimeout(total=None),
+            )
+        return self._session
+
+
+class DjlBackend(DjlGateway):
+    def __init__(self, settings: Settings, bundle: Bundle, mode: str | None) -> None:
+        super().__init__(settings)
+        self._djl = DjlProcess(bundle, settings, mode)
+        self.name = f"DJL, {self._djl.mode} mode"
+
+    def start(self) -> None:
+        self._djl.start()
+        address = urlsplit(self._djl.url)
+        while not self._url:  # DJL opens its port once the model has loaded.
+            self._djl.check_alive()
+            time.sleep(_POLL_SECONDS)
+            with socket.socket() as probe:
+                if probe.connect_ex((address.hostname, address.port)) == 0:
+                    self._url = self._djl.url
+
+    def run(self, keep_going: Callable[[], bool]) -> None:
+        while keep_going():
+            self._djl.check_alive()
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        self._djl.stop()
+
     async def status(self, topic: str, after: int = 0) -> Any:
         try:
             async with self._client().get("/ping") as ping:
@@ -67,18 +90,3 @@ class DjlBackend:
             return await asyncio.to_thread(status.ask, self._djl.status_socket, topic, after)
         except (aiohttp.ClientError, OSError, ValueError):
             raise Unavailable("the DJL worker does not answer") from None
-
-    async def disconnect(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    def _client(self) -> aiohttp.ClientSession:
-        if not self._is_ready:
-            raise Unavailable("the model is still loading")
-        if not self._session:
-            self._session = aiohttp.ClientSession(
-                self._djl.url,
-                connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(total=None),
-            )
-        return self._session

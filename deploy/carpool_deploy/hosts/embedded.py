@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from carpool import status
+from carpool import startup, status
 from carpool.errors import SetupError, Unavailable
 from carpool.protocol.request import Request
 from carpool.protocol.wire import RawRequest, Reply
@@ -39,6 +39,7 @@ class EmbeddedBackend:
         self._open: dict[int, _Exchange] = {}
 
     def start(self) -> None:
+        startup.preload()
         self._service = Service.load(self.settings, self._bundle)
 
     def run(self, keep_going: Callable[[], bool]) -> None:

@@ -17,6 +17,7 @@ from carpool.machine import MIB
 from carpool.protocol.openai import error_object
 from carpool.protocol.wire import JSON, RawRequest, Reply, to_json
 from carpool_deploy.hosts import sagemaker
+from carpool_deploy.hosts.async_calls import AsyncCalls
 from carpool_deploy.hosts.backend import Backend, Part, Parts
 from carpool_deploy.hosts.relay import Relay
 
@@ -27,7 +28,7 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def build_app(backend: Backend) -> Starlette:
+def build_app(backend: Backend, async_bucket: str | None = None) -> Starlette:
     routes = _Routes(backend)
     return Starlette(
         routes=[
@@ -43,6 +44,7 @@ def build_app(backend: Backend) -> Starlette:
                 routes.endpoint_stream,
                 methods=["POST"],
             ),
+            *AsyncCalls(backend, routes.read_body, async_bucket).routes,
             Route("/ping", routes.ping, methods=["GET", "POST"]),
             Route("/metrics", routes.metrics),
             Route("/timeline", routes.timeline),
@@ -97,14 +99,14 @@ class _Routes:
 
     async def _invoke(self, request: Request, accept_header: str) -> Parts:
         try:
-            body = await self._read_body(request)
+            body = await self.read_body(request)
         except CarpoolError as error:
             return _refusal(error)
         headers = request.headers
         raw = RawRequest(body, headers.get("Content-Type"), headers.get(accept_header))
         return _with_early_errors(self._backend.invoke(raw))
 
-    async def _read_body(self, request: Request) -> bytes:
+    async def read_body(self, request: Request) -> bytes:
         limit_mb = self._backend.settings.max_body_mb
         body = bytearray()
         try:

@@ -21,9 +21,9 @@ _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 
 
-def serve(backend: Backend, host: str, port: int) -> None:
+def serve(backend: Backend, host: str, port: int, async_bucket: str | None = None) -> None:
     config = uvicorn.Config(
-        build_app(backend),
+        build_app(backend, async_bucket),
         log_config=None,
         access_log=False,
         lifespan="off",

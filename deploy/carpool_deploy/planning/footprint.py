@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
+from transformers import AutoModel
 
 from carpool.checkpoints import quantised
 from carpool.generation import architecture
@@ -12,6 +14,13 @@ from carpool.settings import Settings
 # Logits, their sorted copy, its indexes and the noise, for the dearest kind of sampling.
 _SAMPLING_BYTES_PER_LOGIT = 64
 _ATTENTION_NAMES = ("attn", "attention")
+
+
+def parameter_count(config: Any, settings: Settings) -> int:
+    """For a model of any task. Its head is left out, which is small beside the rest."""
+    with init_empty_weights():
+        model = AutoModel.from_config(config, trust_remote_code=settings.trust_remote_code)
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 class Footprint:

@@ -43,10 +43,7 @@ class Placement:
 
 def make_plan(settings: Settings, length: int | None) -> dict[str, Any]:
     config = Checkpoint.find(settings, only_json=True).config()
-    limit = settings.max_model_len or position_limit(config.get_text_config(decoder=True))
-    if length and limit and length > limit:
-        raise SetupError(f"--length is {length}, but the model's limit is {limit} tokens")
-    length = length or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
+    length = request_length(config, settings, length)
     with explained(f"cannot plan for {settings.model_id}"):
         footprint = Footprint(config, settings)
     return {
@@ -57,10 +54,17 @@ def make_plan(settings: Settings, length: int | None) -> dict[str, Any]:
     }
 
 
+def request_length(config: Any, settings: Settings, asked: int | None = None) -> int:
+    limit = settings.max_model_len or position_limit(config.get_text_config(decoder=True))
+    if asked and limit and asked > limit:
+        raise SetupError(f"--length is {asked}, but the model's limit is {limit} tokens")
+    return asked or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
+
+
 def place(footprint: Footprint, instance: Instance, settings: Settings, length: int) -> Placement:
     highest = min(instance.gpus, highest_degree(footprint.config)[0])
     options = [
-        _at_degree(footprint, instance, settings, length, degree)
+        at_degree(footprint, instance, settings, length, degree)
         for degree in range(1, highest + 1)
         if instance.gpus % degree == 0
     ]
@@ -68,7 +72,7 @@ def place(footprint: Footprint, instance: Instance, settings: Settings, length: 
     return next(roomy, options[-1])
 
 
-def _at_degree(
+def at_degree(
     footprint: Footprint, instance: Instance, settings: Settings, length: int, degree: int
 ) -> Placement:
     dtype = gpu_dtype(settings, instance.has_bfloat16, footprint.config)

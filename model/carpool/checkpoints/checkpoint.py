@@ -10,7 +10,11 @@ from carpool.checkpoints.faults import explained
 from carpool.errors import SetupError
 from carpool.settings import Settings
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def has_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
 def locate(model_id: str, only_json: bool = False) -> str:
@@ -20,7 +24,7 @@ def locate(model_id: str, only_json: bool = False) -> str:
             return str(s3.download(model_id, ".json" if only_json else ""))
     folder = Path(model_id).expanduser()
     if folder.is_dir():
-        if not any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG)):
+        if not has_model(folder):
             raise SetupError(f"{model_id} has no config.json; name a folder of save_pretrained's")
         return str(folder)
     if model_id.startswith((".", "/", "~")):
@@ -39,15 +43,17 @@ class Checkpoint:
     @classmethod
     def find(cls, settings: Settings, only_json: bool = False) -> "Checkpoint":
         found = cls(locate(settings.model_id, only_json), settings)
-        if found.read_json("config.json") or not (adapter := found.read_json(_ADAPTER_CONFIG)):
+        if found.read_json("config.json") or not (adapter := found.read_json(ADAPTER_CONFIG)):
             return found
         if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
             raise SetupError(
                 f"{settings.model_id} is not a LoRA adapter that names its base model in "
-                f"{_ADAPTER_CONFIG}; merge it into the model yourself"
+                f"{ADAPTER_CONFIG}; merge it into the model yourself"
             )
         base = replace(settings, revision=adapter.get("revision"))
-        return cls(locate(adapter["base_model_name_or_path"], only_json), base, adapter=found)
+        name = adapter["base_model_name_or_path"]
+        beside = Path(found.location, name)  # A bundle keeps the base model in a folder.
+        return cls(locate(str(beside) if has_model(beside) else name, only_json), base, found)
 
     def find_file(self, name: str) -> Path | None:
         from transformers.utils.hub import cached_file

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import logging
-import os
 from pathlib import Path
 
 from carpool.errors import SetupError
+from carpool.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ def download(url: str, suffix: str = "") -> Path:
         raise SetupError(f"there are no files under {url}; name the prefix that holds config.json")
     # Named by its contents, so that changed weights are never mixed with old ones.
     version = hashlib.sha256(json.dumps([url, etags], sort_keys=True).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = (cache / "carpool" / "s3" / version).resolve()
+    folder = (cache_folder() / "s3" / version).resolve()
     for name in etags:
         path = (folder / name).resolve()
         if not path.is_relative_to(folder):

@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from carpool import machine, status
+from carpool import machine, startup, status
+from carpool.checkpoints.checkpoint import has_model
 from carpool.djl.hosts import DynamicHost, Host, RollingHost
 from carpool.errors import SetupError
 from carpool.monitor import Figures
@@ -49,6 +50,7 @@ def start(properties: Mapping[str, object]) -> Host | None:
             settings.max_rolling_batch_size,
             settings.max_requests,
         )
+    startup.preload()
     service = Service.load(settings, bundle)
     threading.Thread(target=_exit_on_final_fault, args=[service], daemon=True).start()
     service.monitor.on_summary = _print_metrics
@@ -72,7 +74,7 @@ def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
             )
     # DJL's launcher sets OMP_NUM_THREADS=1, which would leave all cores but one idle.
     defaults: dict[str, object] = {"threads": machine.cores()}
-    if (bundle / "config.json").is_file():
+    if has_model(bundle):
         defaults["model_id"] = str(bundle)
     if int(str(properties.get("device_id", -1))) > 0:  # One worker per GPU
         defaults["device"] = f"cuda:{properties['device_id']}"

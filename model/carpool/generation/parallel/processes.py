@@ -19,6 +19,8 @@ from carpool.processes import die_with_parent
 _GRACE_SECONDS = 3
 _MPI_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
 
+_PYTHON = (sys.executable, "-P", "-m", "carpool.startup")
+
 
 class RanksBroken(Exception):
     """The ranks are no longer in step. `__cause__` is a rank's own error, if there was one."""
@@ -37,7 +39,7 @@ class RankProcesses:
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.rank", str(theirs.fileno())],
+                    [*_PYTHON, f"{__package__}.rank", str(theirs.fileno())],
                     env=_environment(rank, degree, threads),
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,

@@ -1,0 +1,58 @@
+"""Checks a request against botocore's service model. boto3 skips enums, patterns and maximums."""
+
+from functools import cache
+from typing import Any
+
+import botocore.session
+import regex
+from botocore import xform_name
+
+from carpool.errors import SetupError, nearest, quote
+
+
+def check(service: str, operation: str, request: dict[str, Any]) -> None:
+    _check(_input_shapes(service)[operation], request, operation)
+
+
+@cache
+def _input_shapes(service: str) -> dict[str, Any]:
+    model = botocore.session.get_session().get_service_model(service)
+    return {xform_name(n): model.operation_model(n).input_shape for n in model.operation_names}
+
+
+def _check(shape: Any, value: Any, path: str) -> None:
+    limits = shape.metadata
+    size = len(value) if isinstance(value, str | bytes | list | dict) else value
+    if "max" in limits or "min" in limits:
+        low, high = limits.get("min", 0), limits.get("max", float("inf"))
+        if isinstance(size, int | float) and not low <= size <= high:
+            kind = "be" if size is value else "have a length"
+            raise SetupError(f"{path} must {kind} from {low} to {high}, not {size}")
+    match shape.type_name:
+        case "structure":
+            for name in {*shape.required_members} - value.keys():
+                raise SetupError(f"{path} needs {name}")
+            for name, member in value.items():
+                if name not in shape.members:
+                    raise SetupError(f"this boto3 does not know {path}.{name}; upgrade it")
+                _check(shape.members[name], member, f"{path}.{name}")
+        case "list":
+            for item in value:
+                _check(shape.member, item, path)
+        case "map":
+            for key, item in value.items():
+                _check(shape.key, key, path)
+                _check(shape.value, item, f"{path}.{key}")
+        case "string" if shape.enum and value not in shape.enum:
+            close = nearest(value, shape.enum)
+            hint = f'did you mean "{close}"?' if close else "if it is new, upgrade boto3"
+            raise SetupError(f"{path} cannot be {quote(value)}; {hint}")
+        case "string" if isinstance(value, str) and not _fits(limits.get("pattern"), value):
+            raise SetupError(f"{path} cannot be {quote(value)}; it must match {limits['pattern']}")
+
+
+def _fits(pattern: str | None, value: str) -> bool:
+    try:
+        return not pattern or bool(regex.fullmatch(pattern, value))
+    except regex.error:  # The patterns are Java's, and a few are beyond Python.
+        return True

@@ -1,0 +1,61 @@
+"""Stands in for an empty account in which every call succeeds, and prints each one."""
+
+import json
+from typing import IO, Any
+
+from carpool_deploy.aws import contract
+from carpool_deploy.aws.account import Account, AwsError, Json
+from carpool_deploy.bundles.secrets import redacted
+
+_EXAMPLE_ACCOUNT = "123456789012"
+
+
+class DryRun(Account):
+    def __init__(self, region: str | None = None) -> None:
+        super().__init__(region)
+        self._created: Json = {}
+
+    def role_arn(self, role: str | None) -> str:
+        return super().role_arn(role or f"arn:aws:iam::{_EXAMPLE_ACCOUNT}:role/YOUR-ROLE")
+
+    def client(self, service: str) -> Any:
+        raise AssertionError("a dry run makes no client")
+
+    def call(self, service: str, operation: str, /, **request: Any) -> Json:
+        contract.check(service, operation, request)
+        self._show(f"{service}.{operation}", request)
+        match operation:
+            case "get_caller_identity":
+                return {"Account": _EXAMPLE_ACCOUNT}
+            case "get_role":
+                return {"Role": {"Arn": f"arn:aws:iam::{self.number}:role/{request['RoleName']}"}}
+            case "create_endpoint":
+                self._created = request | {"EndpointStatus": "InService"}
+            case "describe_endpoint" if self._created:
+                return self._created
+            case "put_scaling_policy":
+                return {"PolicyARN": "arn:aws:autoscaling:THE-POLICY"}
+            case "describe_scalable_targets":
+                return {"ScalableTargets": []}
+            case _ if operation.startswith(("describe", "head")):
+                raise AwsError("Could not find it")
+        return {}
+
+    def listed(self, service: str, operation: str, key: str, /, **request: Any) -> list[Json]:
+        self.call(service, operation, **request)
+        return []
+
+    def upload(self, content: IO[bytes], bucket: str, key: str, **options: Any) -> None:
+        self._show("s3.upload_fileobj", {"Bucket": bucket, "Key": key, "ExtraArgs": options})
+
+    def _missing_region(self) -> str:
+        return "us-east-1"
+
+    def _show(self, name: str, request: Json) -> None:
+        print(name, redacted(json.dumps(_without_token(request), default=repr)), flush=True)
+
+
+def _without_token(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: "[hidden]" if key == "HF_TOKEN" else _without_token(value[key]) for key in value}

@@ -1,0 +1,1 @@
+"""Bundles: the folders with `serving.properties` that DJL calls model directories."""

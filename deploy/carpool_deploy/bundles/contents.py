@@ -1,0 +1,144 @@
+"""Decides what goes into a bundle. It is a list of what is needed, never a folder less some."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import carpool
+from carpool.checkpoints.checkpoint import Checkpoint
+from carpool.checkpoints.faults import explained
+from carpool.errors import SetupError, unknown
+from carpool.machine import MIB
+from carpool.protocol.wire import decode_text
+from carpool.settings import Settings
+from carpool_deploy.bundles import requirements
+from carpool_deploy.bundles.bundle import FORMAT_VERSION, MANIFEST, Bundle
+from carpool_deploy.bundles.properties import MODES, PROPERTIES_FILE, djl_properties, to_text
+from carpool_deploy.bundles.requirements import REQUIREMENTS_FILE, WHEELS_FOLDER
+from carpool_deploy.bundles.secrets import is_private, refuse_secrets
+from carpool_deploy.bundles.weights import model_files
+
+log = logging.getLogger(__name__)
+
+_SCANNED_BYTES = 8 * MIB
+_NOT_SCANNED = (".safetensors", ".bin", ".pt", ".pt2", ".whl", ".model", ".spm")
+
+Source = Path | bytes
+
+
+@dataclass(frozen=True)
+class Contents:
+    files: dict[str, Source]
+    digests: dict[str, str]
+    properties: dict[str, str]
+    has_weights: bool
+
+    @property
+    def digest(self) -> str:
+        return self.digests[MANIFEST]
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.files.values()))
+
+
+def gather(
+    bundle: Bundle,
+    settings: Settings,
+    task: str,
+    mode: str | None = None,
+    with_weights: bool = False,
+    with_wheels: bool = False,
+) -> Contents:
+    if mode not in (None, *MODES):
+        raise SetupError(f"{unknown('mode', str(mode), MODES)} (rolling or dynamic)")
+    files: dict[str, Source] = {}
+    # A folder of this machine's means nothing on an endpoint.
+    if (folder := Path(settings.model_id).expanduser()).is_dir():
+        with_weights, settings = True, replace(settings, model_id=str(folder.resolve()))
+    if with_weights:
+        files |= model_files(settings)
+        settings = replace(
+            settings,
+            served_model_name=settings.model_name,
+            model_id=Settings.model_id,
+            revision=None,
+        )
+    elif settings.model_id.startswith((".", "/", "~")):
+        raise SetupError(f"there is no folder {settings.model_id}; check model_id")
+    properties = djl_properties(bundle.properties, settings, mode)
+    with explained(f"cannot read {bundle.folder}"):
+        files |= _code(bundle) | _dependencies(bundle, settings, task, with_wheels)
+        files[PROPERTIES_FILE] = to_text(properties).encode()
+        for name, source in files.items():
+            is_own = name.startswith("model/carpool/")
+            if not (is_own or name.endswith(_NOT_SCANNED) or size_of(source) > _SCANNED_BYTES):
+                refuse_secrets(name, source if isinstance(source, bytes) else source.read_bytes())
+        digests = {name: digest_of(files[name]) for name in sorted(files)}
+    manifest = json.dumps({"version": FORMAT_VERSION, "sha256": digests}, indent=1).encode()
+    files = {MANIFEST: manifest} | {name: files[name] for name in digests}
+    return Contents(files, {MANIFEST: digest_of(manifest)} | digests, properties, with_weights)
+
+
+def task_of(settings: Settings) -> str:
+    """The task decides some requirements. A model that cannot be read here may still be bundled."""
+    from carpool.tasks.registry import task_name
+
+    try:
+        return task_name(Checkpoint.find(settings, only_json=True), settings)
+    except SetupError as error:
+        if settings.task != "auto" and "unknown task" in str(error):
+            raise
+        log.warning("Taking the task as %s, because: %s", settings.task, error)
+        return settings.task
+
+
+def size_of(source: Source) -> int:
+    return len(source) if isinstance(source, bytes) else source.stat().st_size
+
+
+def _code(bundle: Bundle) -> dict[str, Source]:
+    """The installed Carpool, so that bundling an old bundle again upgrades it."""
+    files: dict[str, Source] = {}
+    own = bundle.folder / "model"
+    for parent, folders, names in os.walk(own, followlinks=True):
+        here = Path(parent).relative_to(own)
+        is_venv = "pyvenv.cfg" in names
+        folders[:] = [n for n in folders if not (is_venv or is_private(here / n))]
+        if here == Path() and "carpool" in folders:
+            folders.remove("carpool")
+        for name in [] if is_venv else names:
+            if is_private(here / name) or is_private(Path((own / here / name).resolve().name)):
+                log.warning("Leaving out model/%s", (here / name).as_posix())
+            else:
+                files[f"model/{(here / name).as_posix()}"] = own / here / name
+    package = Path(carpool.__file__).parent
+    for path in package.rglob("*.py"):
+        files[f"model/carpool/{path.relative_to(package).as_posix()}"] = path
+    return files | {"model/__init__.py": b"", "model/model.py": bundle.handler}
+
+
+def _dependencies(
+    bundle: Bundle, settings: Settings, task: str, with_wheels: bool
+) -> dict[str, Source]:
+    own = bundle.folder / REQUIREMENTS_FILE
+    own_text = decode_text(own.read_bytes()) if own.is_file() else ""
+    refuse_secrets(REQUIREMENTS_FILE, own_text.encode())
+    text = requirements.requirements_text(own_text, settings, task)
+    if not text:
+        return {}
+    wheels = list((bundle.folder / WHEELS_FOLDER).glob("*.whl"))
+    if with_wheels:
+        own_wheels = f"--find-links={(bundle.folder / WHEELS_FOLDER).as_uri()}\n" if wheels else ""
+        wheels = requirements.wheels_for(own_wheels + text)
+    return {REQUIREMENTS_FILE: text.encode(), **{f"{WHEELS_FOLDER}/{w.name}": w for w in wheels}}
+
+
+def digest_of(source: Source) -> str:
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,121 @@
+"""What the LMI image lacks for a bundle, as `requirements.txt` and as wheels."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from email import message_from_bytes
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from carpool.errors import SetupError
+from carpool.machine import cache_folder
+from carpool.settings import Settings
+from carpool_deploy.bundles.secrets import redacted
+
+REQUIREMENTS_FILE = "requirements.txt"
+WHEELS_FOLDER = "requirements"
+BUILT_FOR_THE_IMAGE = ("torch", "torchvision", "triton")
+
+_IN_THE_IMAGE = {
+    *BUILT_FOR_THE_IMAGE,
+    *("accelerate", "huggingface-hub", "jinja2", "llguidance", "numpy", "packaging", "peft"),
+    *("pillow", "prometheus-client", "psutil", "pydantic", "pyyaml", "regex", "requests"),
+    *("safetensors", "scikit-learn", "scipy", "sentence-transformers", "setuptools"),
+    *("tokenizers", "tqdm", "transformers", "typing-extensions"),
+}
+_IMAGE_PYTHON = "3.12"
+_IMAGE_MARKERS = {
+    "python_version": _IMAGE_PYTHON,
+    "python_full_version": f"{_IMAGE_PYTHON}.3",
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "platform_machine": "x86_64",
+    "os_name": "posix",
+}
+_IMAGE_PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 40))]
+
+
+def names_in(text: str) -> set[str]:
+    return {canonicalize_name(name) for name in re.findall(r"^\s*(\w[\w.-]*)", text, re.MULTILINE)}
+
+
+def requirements_text(own: str, settings: Settings, task: str) -> str:
+    lines = [line.strip() for line in own.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    needed = ["deepspeed>=0.20"] if settings.tensor_parallel_degree != 1 else []
+    if "audio" in task or "speech" in task:
+        needed += ["soundfile", "soxr"]
+    if "detection" in task or "segmentation" in task:
+        needed += ["timm"]
+    if clash := sorted(names_in(own) & {*BUILT_FOR_THE_IMAGE}):
+        raise SetupError(
+            f"{REQUIREMENTS_FILE} has {clash[0]}, which would replace the image's build; remove it"
+        )
+    lines += [line for line in needed if not names_in(line) & names_in(own)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def wheels_for(text: str) -> list[Path]:
+    """The requirements and theirs, for the image's Python, but none that the image has.
+
+    pip cannot be told what is already installed elsewhere, so this walks the tree itself.
+    """
+    lines = [line.partition(" #")[0] for line in text.splitlines()]
+    options = [word for line in lines if line.startswith("-") for word in line.split()]
+    try:
+        wanted = [Requirement(line) for line in lines if not line.startswith("-")]
+    except InvalidRequirement as error:
+        raise SetupError(f"cannot collect wheels for {REQUIREMENTS_FILE}: {error}") from None
+    wanted = [each for each in wanted if _applies(each, set())]
+    wheels: dict[str, Path] = {}
+    for requirement in wanted:
+        if (name := canonicalize_name(requirement.name)) not in wheels:
+            requirement.marker = None
+            wheels[name] = _fetch(str(requirement), options)
+            wanted += [
+                each
+                for each in _dependencies(wheels[name])
+                if _applies(each, requirement.extras)
+                and canonicalize_name(each.name) not in _IN_THE_IMAGE
+            ]
+    return list(wheels.values())
+
+
+def _applies(requirement: Requirement, extras: set[str]) -> bool:
+    marker = requirement.marker
+    return not marker or any(
+        marker.evaluate(_IMAGE_MARKERS | {"extra": extra}) for extra in ("", *extras)
+    )
+
+
+def _fetch(requirement: str, options: list[str]) -> Path:
+    ready_made = ["download", "--only-binary=:all:", f"--python-version={_IMAGE_PYTHON}"]
+    ready_made += [f"--platform={platform}" for platform in _IMAGE_PLATFORMS]
+    # DeepSpeed comes only as source. The date makes the wheel that pip builds repeatable.
+    environment = os.environ | {"SOURCE_DATE_EPOCH": "315532800", "DS_BUILD_OPS": "0"}
+    problem = ""
+    for command, pattern in (([*ready_made, "-d"], "*.whl"), (["wheel", "-w"], "*-none-any.whl")):
+        with tempfile.TemporaryDirectory() as scratch:
+            pip = [sys.executable, "-m", "pip", *command, scratch, "--no-deps", *options]
+            result = subprocess.run(
+                [*pip, requirement], capture_output=True, text=True, env=environment
+            )
+            for wheel in Path(scratch).glob(pattern):
+                (kept := cache_folder() / "wheels").mkdir(parents=True, exist_ok=True)
+                return Path(shutil.move(wheel, kept / wheel.name))
+        errors = [line for line in result.stderr.splitlines() if "[notice]" not in line and line]
+        problem = problem or (errors[-1] if errors else "")
+    raise SetupError(redacted(f"there is no wheel of {requirement} for the image: {problem}"))
+
+
+def _dependencies(wheel: Path) -> list[Requirement]:
+    with zipfile.ZipFile(wheel) as files:
+        name = next(n for n in files.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n))
+        listed = message_from_bytes(files.read(name)).get_all("Requires-Dist", [])
+    return [Requirement(line) for line in listed]

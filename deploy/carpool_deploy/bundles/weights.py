@@ -1,0 +1,73 @@
+"""Picks out the files that a model needs, so that nothing else beside them is shipped."""
+
+import json
+from fnmatch import fnmatch
+from pathlib import Path
+
+from carpool.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
+from carpool.checkpoints.faults import explained
+from carpool.errors import SetupError
+from carpool.settings import Settings
+from carpool_deploy.bundles.secrets import is_private
+
+_BASE_FOLDER = "base"
+_DESCRIPTION = (
+    *("*config.json", "token*.json", "vocab*", "merges.txt", "*_tokens*.json", "modules.json"),
+    *("config_*.json", "normalizer.json", "compiled.json", "tekken.json", "chat_template*"),
+    *("*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "LICENSE*", "NOTICE*", "USE_POLICY*"),
+)
+_SAFE_WEIGHTS = ("model*.safetensors*", "adapter_model.safetensors", "[0-9]*.pt", "[0-9]*.pt2")
+_PICKLED_WEIGHTS = ("pytorch_model*.bin*", "adapter_model.bin")
+
+
+def model_files(settings: Settings) -> dict[str, Path | bytes]:
+    """By their names in a bundle. An adapter is at the root, with its base model in a folder."""
+    checkpoint = Checkpoint.find(settings)
+    files = _files_of(checkpoint)
+    if not checkpoint.adapter:
+        return files
+    config = checkpoint.adapter.read_json(ADAPTER_CONFIG)
+    config |= {"base_model_name_or_path": _BASE_FOLDER, "revision": None}
+    return {
+        **{f"{_BASE_FOLDER}/{name}": files[name] for name in files},
+        **_files_of(checkpoint.adapter),
+        ADAPTER_CONFIG: json.dumps(config, indent=2).encode(),
+    }
+
+
+def _files_of(checkpoint: Checkpoint) -> dict[str, Path | bytes]:
+    settings = checkpoint.settings
+    code = ("*.py",) if settings.trust_remote_code else ()
+    stages = [module["path"] for module in checkpoint.read_json("modules.json") or []]
+    folders = ["", "additional_chat_templates", *(path for path in stages if ".." not in path)]
+    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS)[: 1 + settings.allow_pickle]:
+        patterns = (*_DESCRIPTION, *code, *weights)
+        root = _on_disk(checkpoint, [str(Path(f, p)) for f in folders for p in patterns])
+        found = [
+            path
+            for folder in folders
+            for path in (root / folder.lstrip("/")).glob("*")
+            if path.is_file() and _matches(path, patterns) and not is_private(Path(path.name))
+        ]
+        if any(_matches(path, weights) for path in found):
+            return {path.relative_to(root).as_posix(): path for path in found}
+    raise SetupError(
+        f"{checkpoint.location} has no safetensors weights; set allow_pickle=true if you trust "
+        "its .bin files"
+    )
+
+
+def _on_disk(checkpoint: Checkpoint, patterns: list[str]) -> Path:
+    if Path(checkpoint.location).is_dir():
+        return Path(checkpoint.location)
+    from huggingface_hub import snapshot_download
+
+    with explained(f"cannot download {checkpoint.location}"):
+        revision = checkpoint.settings.revision
+        return Path(
+            snapshot_download(checkpoint.location, revision=revision, allow_patterns=patterns)
+        )
+
+
+def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(path.name, pattern) for pattern in patterns)

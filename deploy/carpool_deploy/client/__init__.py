@@ -1,0 +1,1 @@
+"""A small client for a local port or a SageMaker endpoint."""

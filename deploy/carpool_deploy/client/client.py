@@ -1,0 +1,210 @@
+"""Calls a server or an endpoint as `carpool.Model` is called."""
+
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import boto3
+from botocore.config import Config
+
+from carpool.api import merge_parameters
+from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig
+from carpool.machine import MIB
+from carpool.protocol.wire import JSON
+from carpool_deploy.aws.account import explained_aws
+from carpool_deploy.aws.deployment import check_name
+from carpool_deploy.client import streams
+from carpool_deploy.client.bodies import Batch, encode
+from carpool_deploy.client.queued import LONGEST_RUN_SECONDS, Queue, Ticket
+from carpool_deploy.client.transports import POOL_SIZE, Http, SageMaker, Transport, error_from
+
+LOCAL_URL = "http://127.0.0.1:8080"
+
+_PARALLEL_PARTS = 4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10
+
+Result = TypeVar("Result")
+
+
+class Client:
+    """`endpoint` is a URL or a SageMaker endpoint's name. Threads may share a client.
+
+    Only a request that was refused before it ran is ever sent again.
+    """
+
+    def __init__(
+        self,
+        endpoint: str = LOCAL_URL,
+        *,
+        region: str | None = None,
+        session: Any = None,
+        timeout: float = 600,
+        max_payload_mb: float = 6,
+        max_inputs: int = 256,
+    ) -> None:
+        self.endpoint = endpoint
+        self._is_url = endpoint.startswith(("http://", "https://"))
+        if not self._is_url:
+            if ":" in endpoint:
+                raise BadRequest(f"a URL must start with http:// or https://, as in {LOCAL_URL}")
+            check_name(endpoint)
+        self._region, self._session, self._timeout = region, session, timeout
+        self._limits = int(max_payload_mb * MIB), max_inputs
+        self._lock = threading.Lock()
+        self._clients: dict[str, Any] = {}
+        self._http = Http(endpoint, timeout) if self._is_url else None
+        self._queue = Queue("local" if self._is_url else endpoint, self._client, self._is_url)
+        self.on_overload: Callable[[], None] = lambda: None
+
+    def predict(self, inputs: Any, parameters: Any = None, **shared: object) -> Any:
+        """One result, or a list of them in which a failed input has its error object."""
+        parameters = merge_parameters(parameters, shared)
+        if not isinstance(inputs, list):
+            return _parsed(self.send(encode({"inputs": inputs, "parameters": parameters})))
+        with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
+            parts = list(pool.map(self._answer, Batch(inputs, parameters).split(*self._limits)))
+        return _joined([result for part in parts for result in part])
+
+    def stream(
+        self, inputs: Any, parameters: Any = None, **shared: object
+    ) -> Iterator[dict[str, Any]]:
+        """Yields a chunk for each token, and raises if the stream ends before its answers do."""
+        items = inputs if isinstance(inputs, list) else [inputs]
+        offset = 0
+        for part in Batch(items, merge_parameters(parameters, shared), True).split(*self._limits):
+            owed = [_answers(part.parameters_of(n)) for n in range(len(part.inputs))]
+            opened = self._patiently(partial(self._transport().open_stream, part.body, JSON))
+            for chunk in streams.chunks(opened, owed):
+                yield chunk | {"index": chunk["index"] + offset}
+            offset += len(part.inputs)
+
+    def submit(self, inputs: Any, parameters: Any = None, **shared: object) -> "Pending":
+        """Queues the inputs on an asynchronous endpoint, and returns at once."""
+        is_list = isinstance(inputs, list)
+        batch = Batch(inputs if is_list else [inputs], merge_parameters(parameters, shared))
+        tickets = {
+            self._patiently(partial(self._queue.submit, part.body, JSON)): len(part.inputs)
+            for part in batch.split(*self._limits)
+        }
+        return Pending(self._queue, tickets, is_list)
+
+    def send(self, body: bytes, content_type: str = JSON, asynchronous: bool = False) -> bytes:
+        """Any body, as it is."""
+        if asynchronous:
+            ticket = self._patiently(lambda: self._queue.submit(body, content_type))
+            return self._queue.collect(ticket, time.monotonic() + LONGEST_RUN_SECONDS)
+        if len(body) > self._limits[0] and not self._is_url:
+            raise TooBig(f"the request has {len(body)} bytes, and the limit is {self._limits[0]}")
+        return self._patiently(lambda: _checked(self._transport().send(body, content_type)))
+
+    def _answer(self, batch: Batch) -> list[Any]:
+        count = len(batch.inputs)
+        try:
+            return _results(self.send(batch.body), count)
+        except CarpoolError as error:
+            # A reply that was too big has been computed already.
+            if isinstance(error, TooBig) and count > 1 and not str(error).startswith("the reply"):
+                return self._answer(batch.cut(0, count // 2)) + self._answer(batch.cut(count // 2))
+            return [error] * max(1, count)
+
+    def _patiently(self, call: Callable[[], Result]) -> Result:
+        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return call()
+            except Overloaded as error:
+                self.on_overload()
+                wait = max(pause, error.retry_after) * random.uniform(1, 1.5)
+                if time.monotonic() + wait > deadline:
+                    raise
+                time.sleep(wait)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _transport(self) -> Transport:
+        return self._http or SageMaker(self._client("sagemaker-runtime"), self.endpoint)
+
+    def _client(self, service: str) -> Any:
+        with self._lock, explained_aws("reading the AWS configuration"):
+            if service not in self._clients:
+                self._clients[service] = self._new_client(service)
+            return self._clients[service]
+
+    def _new_client(self, service: str) -> Any:
+        session = self._session or boto3.Session()
+        config = Config(read_timeout=self._timeout, max_pool_connections=POOL_SIZE)
+        if service == "sagemaker-runtime":  # boto3's own retries would generate twice.
+            config = config.merge(Config(retries={"total_max_attempts": 1}))
+        if not self._is_url or service == "s3":
+            return session.client(service, self._region, config=config)
+        return session.client(
+            service.removeprefix("local-"),
+            "us-east-1",
+            endpoint_url=self.endpoint,
+            aws_access_key_id="local",
+            aws_secret_access_key="local",
+            config=config.merge(Config(s3={"addressing_style": "path"}, proxies={})),
+        )
+
+
+class Pending:
+    """Inputs that have been queued."""
+
+    def __init__(self, queue: Queue, tickets: dict[Ticket, int], is_list: bool) -> None:
+        self._queue, self._tickets, self._is_list = queue, tickets, is_list
+
+    @property
+    def output_locations(self) -> list[str]:
+        return [ticket.output for ticket in self._tickets]
+
+    def result(self, timeout: float = LONGEST_RUN_SECONDS) -> Any:
+        """What `predict` would have returned. After a timeout, it may be asked again."""
+        deadline = time.monotonic() + timeout
+        results: list[Any] = []
+        for ticket, count in self._tickets.items():
+            try:
+                results += _results(_checked(self._queue.collect(ticket, deadline)), count)
+            except CarpoolError as error:
+                if time.monotonic() > deadline:
+                    raise
+                results += [error] * max(1, count)
+        return _joined(results) if self._is_list else _joined(results)[0]
+
+
+def _checked(reply: bytes) -> bytes:
+    """In DJL's dynamic mode, a request's own error may arrive under its batch's 200."""
+    if reply.startswith(b'{"error"'):
+        match _parsed(reply):
+            case {"error": str(), "code": int(status)}:
+                raise error_from(status, reply)
+    return reply
+
+
+def _parsed(reply: bytes) -> Any:
+    try:
+        return json.loads(reply)
+    except ValueError:
+        raise CarpoolError(f"the reply is not JSON: {reply[:100]!r}") from None
+
+
+def _results(reply: bytes, count: int) -> list[Any]:
+    results = _parsed(reply)
+    if not isinstance(results, list) or len(results) != count:
+        raise CarpoolError(f"the reply to {count} inputs is not a list of as many results")
+    return results
+
+
+def _joined(results: list[Any]) -> list[Any]:
+    """A part that failed does not take the others' answers with it."""
+    if all(isinstance(result, CarpoolError) for result in results):
+        raise results[0]
+    return [each.as_json() if isinstance(each, CarpoolError) else each for each in results]
+
+
+def _answers(parameters: dict[str, Any]) -> int:
+    asked = parameters.get("num_return_sequences") or parameters.get("n")
+    return asked if isinstance(asked, int) else 1

@@ -1,0 +1,146 @@
+"""One request, sent once: over plain HTTP, or through SageMaker Runtime."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import urllib3
+from botocore import exceptions
+
+from carpool.errors import (
+    BadRequest,
+    CarpoolError,
+    Overloaded,
+    TooBig,
+    Unavailable,
+    UnsupportedType,
+)
+from carpool_deploy.aws.account import explained_aws
+
+POOL_SIZE = 256
+
+_ERRORS = {
+    kind.code: kind for kind in (BadRequest, TooBig, UnsupportedType, Overloaded, Unavailable)
+}
+_BUSY_CODES = ("ThrottlingException", "ModelNotReadyException")
+_CONNECT_SECONDS = 10
+_LONGEST_MESSAGE = 500
+
+
+class Transport(Protocol):
+    def send(self, body: bytes, content_type: str) -> bytes: ...
+
+    def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
+        """Raises at once if the request is refused."""
+
+
+def error_from(status: int, body: bytes) -> CarpoolError:
+    message = body.decode(errors="replace")[:_LONGEST_MESSAGE] or f"the server answered {status}"
+    try:
+        parsed = json.loads(body)
+    except ValueError:
+        parsed = None
+    match parsed:
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)}:
+            message = text
+    error = _ERRORS.get(status, CarpoolError)(message)
+    error.code = status
+    return error
+
+
+class Http:
+    def __init__(self, url: str, timeout: float) -> None:
+        has_path = (urllib3.util.parse_url(url).path or "/") != "/"
+        self._url = url if has_path else f"{url.rstrip('/')}/invocations"
+        limits = urllib3.Timeout(connect=_CONNECT_SECONDS, read=timeout)
+        self._pool = urllib3.PoolManager(maxsize=POOL_SIZE, retries=False, timeout=limits)
+
+    def send(self, body: bytes, content_type: str) -> bytes:
+        return b"".join(self.open_stream(body, content_type))
+
+    def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
+        with self._explained():
+            headers = {"Content-Type": content_type}
+            reply = self._pool.request(
+                "POST", self._url, body=body, headers=headers, preload_content=False
+            )
+            if reply.status >= 300:
+                error = error_from(reply.status, reply.read())
+                wait = reply.headers.get("Retry-After", "")
+                if isinstance(error, Overloaded) and wait.isdecimal():
+                    error.retry_after = int(wait)
+                raise error
+        return self._parts(reply)
+
+    def _parts(self, reply: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
+        try:
+            with self._explained():
+                yield from reply.stream()
+        except BaseException:
+            reply.close()  # Hanging up is how the server learns that it may stop.
+            raise
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except urllib3.exceptions.NewConnectionError:
+            raise Unavailable(f"nothing answers at {self._url}; is the server running?") from None
+        except urllib3.exceptions.HTTPError as error:
+            raise _cut(error) from None
+
+
+class SageMaker:
+    def __init__(self, runtime: Any, name: str) -> None:
+        self._runtime = runtime
+        self._name = name
+
+    def send(self, body: bytes, content_type: str) -> bytes:
+        with explained_runtime():
+            request = {"EndpointName": self._name, "Body": body, "ContentType": content_type}
+            return bytes(self._runtime.invoke_endpoint(**request)["Body"].read())
+
+    def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
+        with explained_runtime():
+            request = {"EndpointName": self._name, "Body": body, "ContentType": content_type}
+            return self._parts(
+                self._runtime.invoke_endpoint_with_response_stream(**request)["Body"]
+            )
+
+    def _parts(self, events: Any) -> Iterator[bytes]:
+        from botocore.eventstream import ParserError
+
+        try:
+            for event in events:
+                yield event.get("PayloadPart", {}).get("Bytes", b"")
+        except (exceptions.EventStreamError, ParserError, urllib3.exceptions.HTTPError) as error:
+            raise _cut(error) from None
+        finally:
+            events.close()
+
+
+@contextmanager
+def explained_runtime() -> Iterator[None]:
+    with explained_aws("calling the endpoint"):
+        try:
+            yield
+        except exceptions.ClientError as error:
+            reply = error.response
+            if reply["Error"].get("Code") in _BUSY_CODES:
+                raise Overloaded(reply["Error"].get("Message") or "throttled") from None
+            if status := reply.get("OriginalStatusCode"):
+                raise error_from(status, reply.get("OriginalMessage", "").encode()) from None
+            if reply["ResponseMetadata"].get("HTTPStatusCode") == TooBig.code:
+                raise TooBig("the request is over SageMaker's payload limit") from None
+            if reply["Error"].get("Code") == "ModelError":
+                raise Unavailable(
+                    f"{reply['Error'].get('Message')} A plain call has 60 s; stream, or send less"
+                ) from None
+            raise
+        except (exceptions.ReadTimeoutError, exceptions.ConnectionClosedError) as error:
+            raise _cut(error) from None
+
+
+def _cut(error: Exception) -> Unavailable:
+    return Unavailable(f"the reply was cut off, and is not asked for again: {error}")

@@ -1,0 +1,64 @@
+"""Carpool's own client and `carpool invoke`, on every host."""
+
+import json
+import subprocess
+
+import boto3
+import pytest
+from botocore.exceptions import ClientError
+
+from carpool import BadRequest
+from carpool_deploy import Client
+from support.in_process import ask
+from support.names import SMOL, S
+from support.oracle import oracle
+from support.servers import CARPOOL, wait_until
+
+PROMPTS = [S, "Hi", "One, two,"]
+
+
+def solo(prompts=PROMPTS):
+    return [oracle(SMOL).text(prompt, max_new_tokens=3) for prompt in prompts]
+
+
+def test_plain_streamed_and_asynchronous_calls_agree(server):
+    client = Client(server.url, max_inputs=2)
+    results = client.predict([*PROMPTS, ""], max_new_tokens=3)
+    assert [result.get("generated_text") for result in results] == [*solo(), None]
+    assert client.submit([*PROMPTS, ""], max_new_tokens=3).result() == results
+    chunks = list(client.stream(PROMPTS, max_new_tokens=3))
+    joined = ["".join(c["token"]["text"] for c in chunks if c["index"] == n) for n in range(3)]
+    assert joined == solo()
+    with pytest.raises(BadRequest, match="temperature"):
+        client.submit(S, temperature=-1).result()
+
+
+@pytest.mark.only_on("embedded")
+def test_unmodified_boto3_calls_asynchronously(server):
+    runtime, s3 = server.runtime(), boto3.client("s3", endpoint_url=server.url)
+    body = json.dumps(ask(S, max_new_tokens=3)).ljust(200_000)
+    s3.put_object(Bucket="carpool-local", Key="inputs/1", Body=body)
+    call = {"EndpointName": "any", "ContentType": "application/json"}
+    queued = runtime.invoke_endpoint_async(**call, InputLocation="s3://carpool-local/inputs/1")
+
+    def output():
+        bucket, key = queued["OutputLocation"][5:].split("/", 1)
+        try:
+            return s3.get_object(Bucket=bucket, Key=key)["Body"].read()
+        except s3.exceptions.NoSuchKey:
+            return None
+
+    assert json.loads(wait_until(output)) == {"generated_text": solo([S])[0]}
+    assert Client(server.url).send(body.encode(), asynchronous=True) == output()
+    for wrong in ({}, {"Body": body}, {"InputLocation": "s3://somebody-elses/key"}):
+        with pytest.raises(ClientError, match="ValidationError"):
+            runtime.invoke_endpoint_async(**call, **wrong)
+
+
+@pytest.mark.only_on("embedded")
+@pytest.mark.parametrize("flag", [[], ["--stream"], ["--async"]])
+def test_the_command(server, flag):
+    command = [*CARPOOL, "invoke", "--endpoint", server.url, "-p", "max_new_tokens=3", *flag]
+    result = subprocess.run([*command, S, "", "Hi"], capture_output=True, text=True)
+    assert result.stdout == "".join(f"{text}\n" for text in solo([S, "Hi"]))
+    assert result.returncode == 1 and "prompt 2: the prompt is empty" in result.stderr

@@ -1,0 +1,63 @@
+"""A boto3 session whose every request is recorded and checked against the service model."""
+
+import boto3
+from botocore import xform_name
+
+from carpool_deploy.aws import contract
+
+ROLE = "arn:aws:iam::123456789012:role/serving"
+BUCKET = "sagemaker-us-east-1-123456789012"
+ON_MOTO = {"role": ROLE, "instance_type": "ml.g4dn.xlarge"}  # moto knows no newer GPUs.
+
+
+class WatchedSession(boto3.Session):
+    def __init__(self, region="us-east-1", **clients):
+        super().__init__(region_name=region)
+        self.calls = []
+        self.interrupt_before = None
+        self._given = clients
+        for client in clients.values():
+            client.meta.events.register_first("provide-client-params", self._watch)
+        self.events.register_first("provide-client-params", self._watch)
+
+    def client(self, service, *arguments, **options):
+        return self._given.get(service) or super().client(service, *arguments, **options)
+
+    def requests(self, operation):
+        return [request for name, request in self.calls if name == operation]
+
+    @property
+    def changes(self):
+        reads = ("describe", "list", "get", "head")
+        return [name for name, _ in self.calls if not name.startswith(reads)]
+
+    def _watch(self, params, model, **_):
+        operation = xform_name(model.name)
+        contract.check(model.service_model.service_name, operation, params)
+        self.calls.append((operation, dict(params)))
+        if operation == self.interrupt_before:
+            self.interrupt_before = None
+            raise KeyboardInterrupt
+
+
+def inventory():
+    """All that exists in moto's account."""
+    sagemaker, s3 = boto3.client("sagemaker"), boto3.client("s3")
+    scaling = boto3.client("application-autoscaling")
+    targets = scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"]
+    configs = sagemaker.list_endpoint_configs()["EndpointConfigs"]
+    alarms = boto3.client("cloudwatch").describe_alarms()["MetricAlarms"]
+    found = {
+        "endpoints": [e["EndpointName"] for e in sagemaker.list_endpoints()["Endpoints"]],
+        "configs": [config["EndpointConfigName"] for config in configs],
+        "models": [model["ModelName"] for model in sagemaker.list_models()["Models"]],
+        "targets": [(target["MinCapacity"], target["MaxCapacity"]) for target in targets],
+        "alarms": [alarm["AlarmName"] for alarm in alarms],
+        "objects": [
+            item["Key"]
+            for bucket in s3.list_buckets()["Buckets"]
+            if not bucket["Name"].startswith("sagemaker-output")  # moto's own canned replies
+            for item in s3.list_objects_v2(Bucket=bucket["Name"]).get("Contents", [])
+        ],
+    }
+    return {kind: names for kind, names in found.items() if names}
