@@ -18,6 +18,8 @@ os.environ.update(
     DO_NOT_TRACK="1",
     NO_PROXY="127.0.0.1,localhost",
 )
+# Tests move XDG_CACHE_HOME, and the models should stay where they are.
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 for name in [name for name in os.environ if name.startswith(("OPTION_", "AWS_PROFILE"))]:
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other worker has the other core.

@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from carpool_deploy.aws.removal import delete
     from carpool_deploy.aws.rollout import deploy
     from carpool_deploy.client.client import Client
+    from carpool_deploy.local_server import LocalServer
 
-__all__ = ["Client", "delete", "deploy", "logs", "status"]
+__all__ = ["Client", "LocalServer", "delete", "deploy", "logs", "status"]
 
 _HOMES = {
     "Client": "client.client",
+    "LocalServer": "local_server",
     "delete": "aws.removal",
     "deploy": "aws.rollout",
     "logs": "aws.observing",

@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 from carpool.errors import CarpoolError
-from carpool_deploy.commands import asking, measuring, serving, shipping
+from carpool_deploy.commands import asking, data_sets, measuring, serving, shipping
 from carpool_deploy.commands.serving import DJL_FROM_FILE, DJL_MODES
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 
 for command in (
     *(serving.serve, asking.generate, asking.invoke),
+    *(data_sets.run, data_sets.transform, data_sets.tune),
     *(shipping.bundle, shipping.deploy, shipping.status, shipping.logs, shipping.delete),
     *(measuring.plan, measuring.bench),
 ):

@@ -1,20 +1,17 @@
 """`make demo`: three clients send three prompts each through boto3, together and one by one."""
 
 import json
-import socket
-import subprocess
 import sys
 import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 import boto3
 from botocore.config import Config
 
+from carpool.errors import SetupError
+from carpool_deploy.local_server import LocalServer
 from carpool_deploy.terminal import harmless
 
 CLIENTS: list[tuple[list[str], dict[str, object]]] = [
@@ -35,10 +32,15 @@ CLIENTS: list[tuple[list[str], dict[str, object]]] = [
 
 def main() -> None:
     """Arguments are passed on to `carpool serve`."""
-    with _server(sys.argv[1:]) as url:
+    print("Starting the server. The first run downloads the model.", flush=True)
+    try:
+        server = LocalServer(*sys.argv[1:])
+    except SetupError:
+        sys.exit(1)  # The server has said why.
+    with server:
         runtime = boto3.client(
             "sagemaker-runtime",
-            endpoint_url=url,
+            endpoint_url=server.url,
             region_name="us-east-1",
             aws_access_key_id="local",
             aws_secret_access_key="local",
@@ -54,12 +56,12 @@ def main() -> None:
             return [result["generated_text"] for result in json.load(reply["Body"])]
 
         invoke(["Hello"], {"max_new_tokens": 2})
-        warm_up_steps = len(_get(f"{url}/timeline"))
+        warm_up_steps = len(server.get("/timeline"))
         started = time.perf_counter()
         with ThreadPoolExecutor(len(CLIENTS)) as pool:
             together = list(pool.map(lambda client: invoke(*client), CLIENTS))
         together_seconds = time.perf_counter() - started
-        steps = _get(f"{url}/timeline?after={warm_up_steps}")
+        steps = server.get(f"/timeline?after={warm_up_steps}")
 
         started = time.perf_counter()
         alone = [[invoke([p], parameters)[0] for p in prompts] for prompts, parameters in CLIENTS]
@@ -83,37 +85,6 @@ def _print_grouping(steps: list[dict[str, Any]]) -> None:
     print("\nHow they were grouped")
     for inputs, run in groupby(steps, key=lambda step: len(step["inputs"])):
         print(f"  {len(list(run)):3} passes of {inputs} {'#' * inputs}")
-
-
-@contextmanager
-def _server(arguments: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "carpool_deploy", "serve", "--port", str(port), *arguments]
-    print("Starting the server. The first run downloads the model.", flush=True)
-    with subprocess.Popen(command) as server:
-        try:
-            while not _is_up(url):
-                if server.poll() is not None:
-                    sys.exit(1)  # The server has said why.
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
-
-
-def _is_up(url: str) -> bool:
-    try:
-        return bool(_get(f"{url}/ping"))
-    except OSError:
-        return False
-
-
-def _get(url: str) -> Any:
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxy.open(url, timeout=10) as reply:
-        return json.load(reply)
 
 
 if __name__ == "__main__":

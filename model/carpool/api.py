@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from carpool.protocol.lmi import LmiDialect
     from carpool.protocol.tasks import TaskDialect
     from carpool.service import Service
+
+_READ_AHEAD_BYTES = 64 * 2**20
 
 _callers = itertools.count(1)
 
@@ -74,29 +77,44 @@ class Model:
             list(inputs) if isinstance(inputs, tuple) else inputs, parameters, **shared
         )
 
-    def map(self, inputs: Iterable[Any], **parameters: object) -> Iterator[Any]:
-        """Yields each input's result in order, reading ahead only enough to fill the batch."""
-        source, caller = iter(inputs), next(_callers)
-        rows = self._service.engine.max_rows
+    def map(self, inputs: Iterable[Any], parameters: Any = None, **shared: object) -> Iterator[Any]:
+        """Yields each input's result in order, reading ahead only enough to fill the batch.
+
+        `parameters` may be one dict for all, or an iterable with one dict per input.
+        """
+        from carpool.service import WINDOW_BATCHES
+
+        is_each = parameters is not None and not isinstance(parameters, dict)
+        each = parameters if is_each else itertools.repeat(parameters)
+        source, caller = zip(inputs, each, strict=is_each), next(_callers)
+        window = WINDOW_BATCHES * self._service.engine.max_rows
         pending: deque[tuple[LmiDialect | TaskDialect, Job]] = deque()
+        unfinished: list[Job] = []
+        held_bytes = 0
         try:
             while True:
                 # One slow input at the head must not leave the batch empty behind it.
-                unfinished = sum(not job.done for _, job in pending)
-                wanted = min(2 * rows - unfinished, 32 * rows - len(pending))
-                for prompt in itertools.islice(source, wanted):
-                    dialect = self._read([prompt], parameters)
-                    pending.append((dialect, dialect.jobs[0]))
-                    self._submit(dialect.jobs, caller)
+                unfinished = [job for job in unfinished if not job.done]
+                wanted = min(window - len(unfinished), 4 * window - len(pending))
+                while (
+                    wanted > 0 and held_bytes < _READ_AHEAD_BYTES and (pair := next(source, None))
+                ):
+                    own = merge_parameters(pair[1], shared)
+                    dialect = self._read([pair[0]], [own] if is_each else own)
+                    pending.append((dialect, job := dialect.jobs[0]))
+                    unfinished.append(job)
+                    self._submit([job], caller)
+                    wanted, held_bytes = wanted - 1, held_bytes + sys.getsizeof(job.prompt)
                 if not pending:
                     return
                 with self._lock:
                     self._service.step()
                 while pending and pending[0][1].done:
                     dialect, job = pending.popleft()
+                    held_bytes -= sys.getsizeof(job.prompt)
                     yield dialect.result(job)
         finally:
-            self._cancel([job for _, job in pending])
+            self._cancel(unfinished)
 
     def close(self) -> None:
         """Stops any worker processes. The model cannot be used afterwards."""

@@ -22,6 +22,9 @@ class Engine(Protocol[Prepared]):
     def max_rows(self) -> int: ...
 
     @property
+    def max_tokens(self) -> int: ...
+
+    @property
     def memory_used(self) -> float: ...
 
     @property
@@ -30,6 +33,9 @@ class Engine(Protocol[Prepared]):
 
     def gauges(self) -> dict[str, float]:
         """The cost model's fitted numbers, and the token budget that follows from them."""
+
+    def set_limits(self, rows: int, tokens: int) -> None:
+        """For tuning: the most in one pass, up to what the engine was loaded with."""
 
     def prepare(self, job: Job) -> Prepared:
         """Checks and encodes an input, without yet taking it on."""

@@ -12,12 +12,16 @@ from carpool.engine import Engine
 from carpool.errors import Cancelled, CarpoolError, Overloaded, TooBig, Unavailable
 from carpool.jobs import Job
 from carpool.monitor import Monitor
+from carpool.protocol.data_sets import DataSet
 from carpool.protocol.hooks import Hooks
-from carpool.protocol.request import Request
-from carpool.protocol.wire import RawRequest
+from carpool.protocol.request import AnyRequest, Refused, Request
+from carpool.protocol.wire import RawRequest, is_data_set
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
+
+WINDOW_BATCHES = 8
+"""How far a data set is read ahead: far enough that there are rows of like length to group."""
 
 
 class Service:
@@ -31,6 +35,7 @@ class Service:
         self.monitor = Monitor(self._admission, engine)
         self._open: set[Job] = set()
         self._deadlines: dict[Job, float] = {}
+        self.data_sets: list[DataSet] = []
 
     @classmethod
     def load(cls, settings: Settings, bundle: Path | None = None) -> "Service":
@@ -41,10 +46,25 @@ class Service:
 
     @property
     def busy(self) -> bool:
+        return bool(self._open or self.data_sets)
+
+    @property
+    def has_work(self) -> bool:
+        """Unlike `busy`, false while data sets only wait for their bytes."""
         return bool(self._open)
 
-    def parse(self, raw: RawRequest) -> Request:
-        return Request(raw, self.settings, self._hooks, self.monitor.error)
+    def parse(self, raw: RawRequest) -> AnyRequest:
+        if not is_data_set(raw.content_type):
+            return Request(raw, self.settings, self._hooks, self.monitor.error)
+        window = min(WINDOW_BATCHES * self.engine.max_rows, self._admission.max_rows // 4 or 1)
+        try:  # It is let in once, with room for a window, and never refused midway.
+            data_set = DataSet(raw, self.settings, self._hooks, self.monitor.error, window)
+            self._admission.check_rows(data_set.rows, promised=sum(d.room for d in self.data_sets))
+        except CarpoolError as error:
+            self.monitor.error(error)
+            return Refused(error)
+        self.data_sets.append(data_set)
+        return data_set
 
     def submit(self, jobs: Iterable[Job], bounded: bool = True) -> None:
         """Takes the jobs it has not seen yet. One that cannot run is given its error at once."""
@@ -54,6 +74,7 @@ class Service:
 
     def step(self) -> list[Job]:
         """Runs one bounded forward pass, and returns the jobs that gained a token or ended."""
+        self._feed_data_sets()
         changed = self._end_overdue()
         if self._open:
             started = time.monotonic()
@@ -79,10 +100,25 @@ class Service:
             job.error = error or Cancelled("the request was cancelled")
             self._close(job)
 
+    def drop(self, request: AnyRequest, error: CarpoolError | None = None) -> None:
+        """Cancels whatever is left of a request."""
+        for job in request.open_jobs if isinstance(request, DataSet) else request.jobs:
+            self.cancel(job, error)
+        if isinstance(request, DataSet) and request in self.data_sets:
+            self.data_sets.remove(request)
+            if error:
+                request.abandon(error)
+
     def close(self) -> None:
         for job in list(self._open):
             self.cancel(job, Unavailable("the server is shutting down"))
         self.engine.close()
+
+    def _feed_data_sets(self) -> None:
+        for data_set in self.data_sets:
+            for jobs in data_set.advance():
+                self._submit_request(jobs, bounded=len(jobs) > self.engine.max_rows)
+        self.data_sets = [data_set for data_set in self.data_sets if not data_set.done]
 
     def _submit_request(self, jobs: Sequence[Job], bounded: bool) -> None:
         try:

@@ -1,5 +1,6 @@
 """A quicker start for the processes that Carpool owns. `python -m` it to run a module so."""
 
+import atexit
 import gc
 import runpy
 import sys
@@ -8,13 +9,14 @@ from importlib import import_module
 
 def preload() -> None:
     """These imports make a million objects that all stay, and the collector would keep walking
-    them: during the import, in the middle of passes, and once more at exit.
+    them: during the import, and later in the middle of passes.
     """
     if "transformers.modeling_utils" not in sys.modules:
         gc.disable()
         try:
             import_module("transformers.modeling_utils")
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks.
         finally:
             gc.enable()
 

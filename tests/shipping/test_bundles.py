@@ -8,13 +8,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import carpool
 from carpool.errors import SetupError
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.bundles.lint import lint
-from carpool_deploy.cli import app
+from support import commands
 from support.names import MINI, SST2
 from support.oracle import oracle
 
@@ -30,7 +29,7 @@ max_batch_delay=1000
 
 
 def bundle(*arguments):
-    return CliRunner().invoke(app, ["bundle", *map(str, arguments)], catch_exceptions=False)
+    return commands.carpool("bundle", *arguments)
 
 
 def project(files, root="project"):

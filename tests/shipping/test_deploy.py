@@ -6,22 +6,17 @@ from pathlib import Path
 
 import boto3
 import pytest
-from typer.testing import CliRunner
 
 from carpool.errors import SetupError
 from carpool_deploy import delete, deploy, logs, status
 from carpool_deploy.aws import contract, images, observing, storage
 from carpool_deploy.aws.account import Account
-from carpool_deploy.cli import app
 from support.aws import BUCKET, ON_MOTO, ROLE, WatchedSession, inventory
+from support.commands import carpool
 
 TOKEN = "hf_" + "xY7" * 12
 LLAMA_13B = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40}
 LLAMA_13B |= {"num_attention_heads": 40}
-
-
-def carpool(*arguments):
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def printed_calls(output):

@@ -1,13 +1,31 @@
-"""A boto3 session whose every request is recorded and checked against the service model."""
+"""A boto3 session whose every request is recorded and checked against the service model and the docs."""
+
+import re
 
 import boto3
 from botocore import xform_name
 
 from carpool_deploy.aws import contract
+from support.names import ROOT
 
 ROLE = "arn:aws:iam::123456789012:role/serving"
 BUCKET = "sagemaker-us-east-1-123456789012"
 ON_MOTO = {"role": ROLE, "instance_type": "ml.g4dn.xlarge"}  # moto knows no newer GPUs.
+
+
+_POLICIES = "".join(
+    re.findall(r"```json(.*?)```", (ROOT / "docs/iam.md").read_text(), re.DOTALL)[1:]
+)
+_AUTHORISED_AS = {
+    "HeadBucket": "ListBucket",
+    "ListObjectsV2": "ListBucket",
+    "HeadObject": "GetObject",
+}
+_AUTHORISED_AS |= {"CopyObject": "PutObject", "DeleteObjects": "DeleteObject"}
+
+
+def is_documented(call):
+    return call == "GetCallerIdentity" or f':{_AUTHORISED_AS.get(call, call)}"' in _POLICIES
 
 
 class WatchedSession(boto3.Session):
@@ -34,6 +52,7 @@ class WatchedSession(boto3.Session):
     def _watch(self, params, model, **_):
         operation = xform_name(model.name)
         contract.check(model.service_model.service_name, operation, params)
+        assert is_documented(model.name), f"docs/iam.md does not allow {model.name}"
         self.calls.append((operation, dict(params)))
         if operation == self.interrupt_before:
             self.interrupt_before = None

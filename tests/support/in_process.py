@@ -33,7 +33,7 @@ def finish(service):
     passes = []
     while service.busy:
         service.step()
-        passes.append(service.monitor.timeline()[-1]["inputs"])
+        passes += [step["inputs"] for step in service.monitor.timeline()[-1:]]
         assert len(passes) < 20_000, "the service makes no progress"
     return passes
 

@@ -38,10 +38,14 @@ class AwsError(SetupError):
 
 
 class Account:
-    def __init__(self, region: str | None = None, session: Any = None) -> None:
+    def __init__(
+        self, region: str | None = None, session: Any = None, default_region: str | None = None
+    ) -> None:
         with explained_aws("reading the AWS configuration"):
             self._session = session or boto3.Session()
-        self.region: str = region or self._session.region_name or self._missing_region()
+        self.region: str = region or self._session.region_name or default_region or ""
+        if not self.region:
+            raise SetupError("no AWS region is set; pass --region or set AWS_DEFAULT_REGION")
         self._clients: dict[str, Any] = {}
 
     @cached_property
@@ -95,9 +99,6 @@ class Account:
 
     def pause(self, seconds: float) -> None:
         time.sleep(seconds)
-
-    def _missing_region(self) -> str:
-        raise SetupError("no AWS region is set; pass --region or set AWS_DEFAULT_REGION")
 
 
 @contextmanager

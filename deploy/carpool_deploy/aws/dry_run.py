@@ -12,7 +12,7 @@ _EXAMPLE_ACCOUNT = "123456789012"
 
 class DryRun(Account):
     def __init__(self, region: str | None = None) -> None:
-        super().__init__(region)
+        super().__init__(region, default_region="us-east-1")
         self._created: Json = {}
 
     def role_arn(self, role: str | None) -> str:
@@ -31,8 +31,10 @@ class DryRun(Account):
                 return {"Role": {"Arn": f"arn:aws:iam::{self.number}:role/{request['RoleName']}"}}
             case "create_endpoint":
                 self._created = request | {"EndpointStatus": "InService"}
-            case "describe_endpoint" if self._created:
+            case "describe_endpoint" | "describe_transform_job" if self._created:
                 return self._created
+            case "create_transform_job":
+                self._created = {"TransformJobStatus": "Completed"}
             case "put_scaling_policy":
                 return {"PolicyARN": "arn:aws:autoscaling:THE-POLICY"}
             case "describe_scalable_targets":
@@ -47,9 +49,6 @@ class DryRun(Account):
 
     def upload(self, content: IO[bytes], bucket: str, key: str, **options: Any) -> None:
         self._show("s3.upload_fileobj", {"Bucket": bucket, "Key": key, "ExtraArgs": options})
-
-    def _missing_region(self) -> str:
-        return "us-east-1"
 
     def _show(self, name: str, request: Json) -> None:
         print(name, redacted(json.dumps(_without_token(request), default=repr)), flush=True)

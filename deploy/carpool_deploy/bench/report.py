@@ -24,6 +24,8 @@ def show(figures: Figures) -> None:
     console.print(table)
     if "three_prompts_vs_one" in figures:
         console.print(f"Three prompts take {figures['three_prompts_vs_one']:.2f}x the time of one.")
+    if "run_vs_engine" in figures:
+        console.print(f"A run goes at {figures['run_vs_engine']:.2f}x the engine's own rate.")
 
 
 def _cell(column: str, value: float) -> str:

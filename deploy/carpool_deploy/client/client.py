@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -101,6 +102,15 @@ class Client:
         if len(body) > self._limits[0] and not self._is_url:
             raise TooBig(f"the request has {len(body)} bytes, and the limit is {self._limits[0]}")
         return self._patiently(lambda: _checked(self._transport().send(body, content_type)))
+
+    def serves(self) -> str | None:
+        """What is behind the endpoint, as far as this caller may learn it."""
+        with suppress(CarpoolError, ValueError, LookupError), explained_aws("describe_endpoint"):
+            if self._http:
+                return str(json.loads(self._http.get("/v1/models"))["data"][0]["id"])
+            described = self._client("sagemaker").describe_endpoint(EndpointName=self.endpoint)
+            return str(described["EndpointConfigName"])
+        return None
 
     def _answer(self, batch: Batch) -> list[Any]:
         count = len(batch.inputs)

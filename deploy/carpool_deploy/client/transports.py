@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
+from urllib.parse import urljoin
 
 import urllib3
 from botocore import exceptions
@@ -55,6 +56,10 @@ class Http:
         self._url = url if has_path else f"{url.rstrip('/')}/invocations"
         limits = urllib3.Timeout(connect=_CONNECT_SECONDS, read=timeout)
         self._pool = urllib3.PoolManager(maxsize=POOL_SIZE, retries=False, timeout=limits)
+
+    def get(self, path: str) -> bytes:
+        with self._explained():
+            return self._pool.request("GET", urljoin(self._url, path)).data
 
     def send(self, body: bytes, content_type: str) -> bytes:
         return b"".join(self.open_stream(body, content_type))

@@ -34,6 +34,9 @@ def bench(
     memory: Annotated[
         bool, typer.Option("--memory", help="Compare peak memory for 50 and 500 prompts instead.")
     ] = False,
+    bulk: Annotated[
+        bool, typer.Option("--bulk", help="Measure carpool run at 1x and 10x the rows instead.")
+    ] = False,
     classify: Annotated[
         bool, typer.Option("--classify", help="Measure text classification instead.")
     ] = False,
@@ -62,6 +65,10 @@ def bench(
         from carpool_deploy.bench import classification
 
         figures = classification.measure(overrides, runs)
+    elif bulk:
+        from carpool_deploy.bench import bulk as bulk_runs
+
+        figures = bulk_runs.measure(overrides, runs)
     elif memory:
         from carpool_deploy.bench.memory import measure
 

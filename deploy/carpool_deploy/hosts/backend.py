@@ -30,6 +30,8 @@ class Backend(Protocol):
 
     settings: Settings
     name: str
+    streams_uploads: bool
+    """Whether `invoke` takes a data set that is still arriving."""
 
     def start(self) -> None:
         """Returns once the model is loaded."""

@@ -24,6 +24,8 @@ _PASSED_BACK = ("Content-Type", "Retry-After")
 class DjlGateway:
     """Needs only the address, so it can stand in front of any DJL Serving."""
 
+    streams_uploads = False
+
     def __init__(self, settings: Settings, url: str | None = None) -> None:
         self.settings = settings
         self._url = url

@@ -10,24 +10,26 @@ from typing import Any
 
 from carpool import startup, status
 from carpool.errors import SetupError, Unavailable
-from carpool.protocol.request import Request
+from carpool.protocol.request import AnyRequest
 from carpool.protocol.wire import RawRequest, Reply
 from carpool.service import Service
 from carpool.settings import Settings
 from carpool_deploy.hosts.backend import Part, Parts
 
 _IDLE_POLL_SECONDS = 0.1
+_UPLOAD_POLL_SECONDS = 0.002
 
 
 @dataclass(eq=False)
 class _Exchange:
     raw: RawRequest
     replies: asyncio.Queue[Reply] = field(default_factory=asyncio.Queue)
-    request: Request | None = None
+    request: AnyRequest | None = None
 
 
 class EmbeddedBackend:
     name = "embedded"
+    streams_uploads = True
 
     def __init__(self, settings: Settings, bundle: Path) -> None:
         self.settings = settings
@@ -46,7 +48,8 @@ class EmbeddedBackend:
         service = self._ready()
         while keep_going():
             self._send(self._take_arrivals(service))
-            self._send({job.caller for job in service.step()})
+            data_sets = {data_set.caller for data_set in service.data_sets}
+            self._send({job.caller for job in service.step()} | data_sets)
             if (fault := service.engine.fault) and fault.is_final and not service.busy:
                 raise SetupError(fault.reason)
 
@@ -83,9 +86,10 @@ class EmbeddedBackend:
     def _take_arrivals(self, service: Service) -> set[int]:
         """Returns the new callers, since some may already have their answer: a refusal."""
         exchanges = [self._inbox.get() for _ in range(self._inbox.qsize())]
-        if not exchanges and not service.busy:
+        if not exchanges and not service.has_work:
+            patience = _UPLOAD_POLL_SECONDS if service.data_sets else _IDLE_POLL_SECONDS
             with suppress(queue.Empty):
-                exchanges.append(self._inbox.get(timeout=_IDLE_POLL_SECONDS))
+                exchanges.append(self._inbox.get(timeout=patience))
         callers = set()
         for exchange in exchanges:
             if exchange.request:
@@ -111,10 +115,9 @@ class EmbeddedBackend:
             with suppress(RuntimeError):  # The loop has just closed.
                 self._loop.call_soon_threadsafe(_deliver, outgoing)
 
-    def _drop(self, request: Request) -> None:
+    def _drop(self, request: AnyRequest) -> None:
         self._open.pop(request.caller, None)
-        for job in request.jobs:
-            self._ready().cancel(job)
+        self._ready().drop(request)
 
 
 def _deliver(outgoing: list[tuple[_Exchange, Reply]]) -> None:

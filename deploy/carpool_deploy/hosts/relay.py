@@ -1,7 +1,9 @@
 """Sends a reply's parts as they come, and stops the work behind them if the caller leaves."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -13,12 +15,16 @@ from carpool_deploy.hosts.backend import Parts
 class Relay(Response):
     """Unlike a `StreamingResponse`, it waits for the first part before it commits to a status."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(
+        self, parts: Parts, watch: Callable[[Receive], Coroutine[Any, Any, None]] | None = None
+    ) -> None:
+        """`watch` returns when the caller has left."""
         self._parts = parts
+        self._watch = watch or _disconnection
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(send))
-        watching = asyncio.create_task(_disconnection(receive))
+        watching = asyncio.create_task(self._watch(receive))
         try:
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
         finally:

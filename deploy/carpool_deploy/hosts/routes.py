@@ -15,12 +15,14 @@ from starlette.routing import Route
 from carpool.errors import BadRequest, Cancelled, CarpoolError, TooBig, Unavailable
 from carpool.machine import MIB
 from carpool.protocol.openai import error_object
-from carpool.protocol.wire import JSON, RawRequest, Reply, to_json
+from carpool.protocol.wire import JSON, RawRequest, Reply, is_data_set, to_json
 from carpool_deploy.hosts import sagemaker
 from carpool_deploy.hosts.async_calls import AsyncCalls
 from carpool_deploy.hosts.backend import Backend, Part, Parts
+from carpool_deploy.hosts.duplex import Upload, spooled
 from carpool_deploy.hosts.relay import Relay
 
+_SMALL_BYTES = 64 * 1024
 _PLAYGROUND = Path(__file__).with_name("playground.html")
 _PLAYGROUND_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
@@ -61,6 +63,12 @@ class _Routes:
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
+        content_type = request.headers.get("Content-Type")
+        is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
+        if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
+            upload = Upload()
+            parts = self._backend.invoke(RawRequest(b"", content_type, more=upload.take))
+            return Relay(spooled(_with_early_errors(parts)), upload.receive_all)
         return Relay(await self._invoke(request, "Accept"))
 
     async def openai(self, request: Request) -> Response:

@@ -11,7 +11,7 @@ from carpool.settings import Settings
 class Admission:
     def __init__(self, settings: Settings, batch_rows: int) -> None:
         self._settings = settings
-        self._max_rows = batch_rows + settings.max_queued_inputs
+        self.max_rows = batch_rows + settings.max_queued_inputs
         self._open_rows = 0
         self._open_by_caller: Counter[int] = Counter()
         self._waiting: set[Job] = set()
@@ -23,8 +23,10 @@ class Admission:
 
     def check_inputs(self, jobs: Sequence[Job]) -> None:
         """The part of the check that needs no tokenising, so that a refusal is quick."""
-        rows = sum(job.parameters.rows for job in jobs)
-        _check(rows, self._open_rows, self._max_rows, "inputs", "max_queued_inputs")
+        self.check_rows(sum(job.parameters.rows for job in jobs))
+
+    def check_rows(self, rows: int, promised: int = 0) -> None:
+        _check(rows, self._open_rows + promised, self.max_rows, "inputs", "max_queued_inputs")
         _check(
             1, len(self._open_by_caller), self._settings.max_requests, "requests", "max_requests"
         )

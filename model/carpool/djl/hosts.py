@@ -4,12 +4,13 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from djl_python import Input, Output
 
 from carpool.errors import TooBig, Unavailable
 from carpool.jobs import Job
-from carpool.protocol.request import Request
+from carpool.protocol.request import AnyRequest
 from carpool.protocol.wire import JSON, RawRequest, Reply
 from carpool.service import Service
 
@@ -28,7 +29,7 @@ class Host(ABC):
         """Takes note of what the call says as a whole."""
 
     @abstractmethod
-    def parse(self, items: list[Input]) -> list[Request]:
+    def parse(self, items: list[Input]) -> list[AnyRequest]:
         """One request for each item."""
 
     @abstractmethod
@@ -37,7 +38,7 @@ class Host(ABC):
     @abstractmethod
     def output(self, replies: list[Reply]) -> Output: ...
 
-    def _read(self, item: Input) -> Request:
+    def _read(self, item: Input) -> AnyRequest:
         body = item.get_content().get("data") or b""
         headers = item.get_property("Content-Type"), item.get_property("Accept")
         return self._service.parse(RawRequest(bytes(body), *headers))
@@ -47,6 +48,7 @@ class DynamicHost(Host):
     """Java gathers up to `batch_size` requests, and one call answers them all."""
 
     _give_up_at = 0.0
+    _requests: Sequence[AnyRequest] = ()
 
     def begin(self, call: Input) -> None:
         # One predict_timeout kills the server, so stop with a step's time to spare.
@@ -57,8 +59,9 @@ class DynamicHost(Host):
         if not is_plausible or not all(map(_BATCH_KEY.match, call.get_content().get_keys())):
             call.get_properties().pop("batch_size", None)
 
-    def parse(self, items: list[Input]) -> list[Request]:
-        return [self._read(item) for item in items]
+    def parse(self, items: list[Input]) -> list[AnyRequest]:
+        self._requests = requests = [self._read(item) for item in items]
+        return requests
 
     def run(self, jobs: list[Job]) -> None:
         self._service.submit(jobs)
@@ -68,8 +71,9 @@ class DynamicHost(Host):
             longest_step = max(longest_step, time.monotonic() - now)
         seconds = self._service.settings.predict_timeout
         late = Unavailable(f"the input did not finish within predict_timeout ({seconds} s)")
-        for job in jobs:
-            self._service.cancel(job, late)
+        for request in self._requests:
+            self._service.drop(request, late)
+        self._requests = ()
 
     def output(self, replies: list[Reply]) -> Output:
         replies = [_within_size_limit(reply) for reply in replies]
@@ -92,15 +96,15 @@ class RollingHost(Host):
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
-        self._open: list[Request] = []
+        self._open: list[AnyRequest] = []
 
     def begin(self, call: Input) -> None:
         if call.get_property("reset_rollingbatch"):  # Java has already ended these requests.
             for request in self._open:
-                self._drop(request)
+                self._service.drop(request)
             self._open.clear()
 
-    def parse(self, items: list[Input]) -> list[Request]:
+    def parse(self, items: list[Input]) -> list[AnyRequest]:
         # Items have no ids. Those seen before come first, emptied; the rest are new.
         self._open += [self._read(item) for item in items[len(self._open) :]]
         return self._open
@@ -122,15 +126,11 @@ class RollingHost(Host):
                 for name, value in reply.headers.items():
                     output.add_property(f"batch_{index}_{name}", value)
             if reply.last:
-                self._drop(request)
+                self._service.drop(request)
             else:
                 still_open.append(request)
         self._open = still_open
         return output
-
-    def _drop(self, request: Request) -> None:
-        for job in request.jobs:
-            self._service.cancel(job)
 
 
 def _within_size_limit(reply: Reply) -> Reply:

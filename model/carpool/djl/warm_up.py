@@ -73,7 +73,8 @@ def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
                 *(ENVIRONMENT_PREFIX, key.upper(), value, key, decided[key]),
             )
     # DJL's launcher sets OMP_NUM_THREADS=1, which would leave all cores but one idle.
-    defaults: dict[str, object] = {"threads": machine.cores()}
+    workers = int(str(properties.get("maxWorkers", 1)))
+    defaults: dict[str, object] = {"threads": max(1, machine.cores() // workers)}
     if has_model(bundle):
         defaults["model_id"] = str(bundle)
     if int(str(properties.get("device_id", -1))) > 0:  # One worker per GPU

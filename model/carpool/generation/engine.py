@@ -54,6 +54,10 @@ class GenerationEngine:
         return self.scheduler.max_rows
 
     @property
+    def max_tokens(self) -> int:
+        return self.scheduler.max_tokens
+
+    @property
     def memory_used(self) -> float:
         return self.scheduler.memory_used
 
@@ -63,6 +67,9 @@ class GenerationEngine:
 
     def gauges(self) -> dict[str, float]:
         return self._cost.gauges() | {"pass_token_budget": self.scheduler.token_budget}
+
+    def set_limits(self, rows: int, tokens: int) -> None:
+        self.scheduler.max_rows, self.scheduler.max_tokens = rows, tokens
 
     def prepare(self, job: Job) -> list[Decoding]:
         return self._intake.prepare(job)

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from carpool.errors import BadRequest, CarpoolError
 from carpool.jobs import Job
@@ -16,7 +17,16 @@ from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_callers = itertools.count(1)
+callers = itertools.count(1)
+
+
+class AnyRequest(Protocol):
+    caller: int
+
+    @property
+    def jobs(self) -> Sequence[Job]: ...
+
+    def reply(self, jobs: Sequence[Job]) -> Reply: ...
 
 
 class Request:
@@ -28,8 +38,10 @@ class Request:
         settings: Settings,
         hooks: Hooks,
         on_error: Callable[[CarpoolError], None] = lambda error: None,
+        part_of: int | None = None,
     ) -> None:
-        self.caller = next(_callers)
+        """A data set's records are requests too, under the caller that they are `part_of`."""
+        self.caller = part_of or next(callers)
         self.jobs: list[Job] = []
         self._hooks = hooks
         self._on_error = on_error
@@ -41,6 +53,8 @@ class Request:
         try:
             self._body = decode_body(raw)
             self._dialect = routing.read(hooks.before(self._body), settings, raw.accept)
+            if self._dialect.stream and part_of:
+                raise BadRequest("a record cannot ask for a stream")
             if self._dialect.stream and hooks.postprocess:
                 raise BadRequest("stream is not available: postprocess needs the whole reply")
         except Exception as error:
@@ -101,7 +115,20 @@ class Request:
         return error
 
 
-def flatten(requests: Iterable[Request]) -> tuple[list[Job], list[int]]:
+class Refused:
+    """A request that was turned away unread."""
+
+    jobs: Sequence[Job] = ()
+
+    def __init__(self, error: CarpoolError) -> None:
+        self.caller = next(callers)
+        self._error = error
+
+    def reply(self, jobs: Sequence[Job]) -> Reply:
+        return Reply.refusal(self._error)
+
+
+def flatten(requests: Iterable[AnyRequest]) -> tuple[list[Job], list[int]]:
     """All the requests' jobs in one list, and the offsets at which to cut it apart again."""
     jobs: list[Job] = []
     offsets = [0]

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from email.message import Message
 
@@ -9,8 +10,10 @@ from carpool.errors import BadRequest, CarpoolError, Overloaded, UnsupportedType
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
+CSV = "text/csv"
 EVENT_STREAM = "text/event-stream"
 
+_DATA_SET_TYPES = (JSON_LINES, "application/jsonl", "application/x-ndjson", CSV)
 _BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-stream")
 _RETRY_AFTER_SECONDS = 1
 _MAX_JSON_DEPTH = 64
@@ -23,6 +26,8 @@ class RawRequest:
     body: bytes
     content_type: str | None = None
     accept: str | None = None
+    more: Callable[[], bytes | None] | None = None
+    """For a data set still arriving: its next bytes, `None` for none yet, b"" at its end."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,22 @@ def read_content_type(content_type: str | None) -> tuple[str, str | None]:
     """The media type and charset, if the type is one that Carpool reads."""
     header = Message()
     header["Content-Type"] = content_type or JSON
-    media_type = (content_type or JSON).partition(";")[0].strip().lower()
-    is_text = media_type in (JSON, "text/plain") or media_type.endswith("+json")
+    media_type = _media_type(content_type)
+    is_text = media_type in (JSON, "text/plain", *_DATA_SET_TYPES) or media_type.endswith("+json")
     if not is_text and not media_type.startswith(_BINARY_TYPES):
         raise UnsupportedType(
             f"Content-Type {quote(media_type)} is not supported; "
-            "send application/json, text/plain, image/* or audio/*"
+            "send application/json, application/jsonlines, text/csv, text/plain, image/* or audio/*"
         )
     return media_type, header.get_content_charset()
+
+
+def is_data_set(content_type: str | None) -> bool:
+    return _media_type(content_type) in _DATA_SET_TYPES
+
+
+def _media_type(content_type: str | None) -> str:
+    return (content_type or JSON).partition(";")[0].strip().lower()
 
 
 def decode_body(raw: RawRequest) -> object:

@@ -65,6 +65,9 @@ class OnePassEngine:
     def gauges(self) -> dict[str, float]:
         return self._cost.gauges() | {"pass_token_budget": self._token_budget()}
 
+    def set_limits(self, rows: int, tokens: int) -> None:
+        self.max_rows, self.max_tokens = rows, tokens
+
     def prepare(self, job: Job) -> _Work:
         options = self._task.read_options(job.options)
         work = _Work(job, partial(self._task.encode, job.prompt, options))

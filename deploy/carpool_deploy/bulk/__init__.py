@@ -1,0 +1,1 @@
+"""`carpool run`: a whole data set in, one record out for each input, resumably."""

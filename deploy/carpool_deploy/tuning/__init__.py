@@ -1,0 +1,1 @@
+"""`carpool tune`: measures settings on sample inputs, and recommends some."""

@@ -1,0 +1,70 @@
+"""Copies of the model in processes of their own, as DJL's workers are."""
+
+import multiprocessing
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from carpool import startup
+from carpool.errors import CarpoolError, SetupError
+from carpool.service import Service
+from carpool.settings import Settings
+from carpool_deploy.tuning.trial import Finished, Load, Sample, measure
+
+
+class Replicas:
+    def __init__(self, settings: Settings, count: int, sample: Sample) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.count = count
+        self._links, self._processes = [], []
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, settings, sample))
+            process.start()
+            theirs.close()
+            self._links.append(ours)
+            self._processes.append(process)
+        self.rows: int
+        self.tokens: int
+        self.on_gpu: bool
+        self.rows, self.tokens, self.on_gpu = self._answers()[0]
+
+    def measure(self, load: Load) -> list[Finished] | None:
+        for link in self._links:
+            link.send(load)
+        results = self._answers()
+        return None if None in results else results
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+    def _answers(self) -> list[Any]:
+        try:
+            answers = [link.recv() for link in self._links]
+        except EOFError:
+            answers = [SetupError("a copy of the model died, perhaps for lack of memory")]
+        for answer in answers:
+            if isinstance(answer, CarpoolError):
+                self.__exit__()
+                raise answer
+        return answers
+
+
+def _serve(link: Connection, settings: Settings, sample: Sample) -> None:
+    startup.preload()
+    from carpool.hardware import choose_device
+
+    try:
+        service = Service.load(settings)
+        engine = service.engine
+        link.send((engine.max_rows, engine.max_tokens, choose_device(settings).type == "cuda"))
+        while True:
+            link.send(measure(service, sample, link.recv()))
+    except CarpoolError as error:
+        link.send(error)
+    except (EOFError, KeyboardInterrupt):
+        pass

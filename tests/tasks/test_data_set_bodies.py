@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from carpool.errors import Unavailable
+from carpool.protocol.wire import RawRequest
+from support.in_process import events, finish, load_service, shared_model, shared_service
+from support.names import SST2
+from support.samples import close_to
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs"),
+    [
+        ('"fine, thanks"', ["fine, thanks"]),
+        ("id,Inputs\n1,good\n\n2,bad\n", ["good", "bad"]),
+        ("good,bad", [["good", "bad"]]),
+    ],
+)
+def test_csv_with_and_without_a_header(body, inputs):
+    service = shared_service(SST2)
+    request = service.parse(RawRequest(body.encode(), "text/csv"))
+    finish(service)
+    assert events(request.reply([]).body) == close_to(shared_model(SST2).predict(inputs))
+
+
+def test_a_body_beyond_the_queue_is_paced_and_out_of_time_keeps_its_lines_in_step(tiny):
+    service = load_service(tiny(), task="embedding", max_batch_inputs=4, max_queued_inputs=16)
+    raw = RawRequest(
+        "\n".join(json.dumps(f"row {n}") for n in range(500)).encode(), "application/jsonl"
+    )
+    request = service.parse(raw)
+    assert max(map(len, finish(service))) == 4
+    whole = events(request.reply([]).body)
+    assert whole[499] == close_to(shared_model(tiny(), task="embedding").predict("row 499"))
+
+    late = service.parse(raw)
+    others = [service.parse(raw) for _ in range(4)]
+    assert others[-1].reply([]).status == 429
+    for _ in range(9):
+        service.step()
+    service.drop(late, Unavailable("too late"))
+    lines = events(late.reply([]).body)
+    assert (len(lines), lines[0], lines[-1]["line"]) == (500, close_to(whole[0]), 500)
