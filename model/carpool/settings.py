@@ -52,6 +52,9 @@ class Settings:
         "`auto` is float32 on a CPU, and bfloat16 on a GPU (float16 on a T4). `fp32`, `bf16` and "
         "`fp16` work too.",
     )
+    quantize: Literal["int8"] | None = _setting(
+        None, "`int8` rounds linear weights to [8 bits](performance.md#int8) at load."
+    )
     threads: int | None = _setting(
         None, "CPU threads, over all ranks. Unset: one per core.", ge=1, le=4096
     )
@@ -117,7 +120,13 @@ class Settings:
         "Fuse the projections of Llama, Mistral and Qwen models, and skip a last layer's work "
         "for tokens whose output is not read.",
     )
-    prepack_weights: bool = _setting(True, "CPU: lay weights out for the matrix kernels.")
+    speculation: bool = _setting(
+        True, "In small batches, check guesses copied from earlier in the text, while that pays."
+    )
+    native_kernels: bool = _setting(
+        True, "CPU: use Carpool's own C++ kernels. They need g++, and AVX2 or AVX-512."
+    )
+    prepack_weights: bool = _setting(True, "CPU without those: lay weights out for torch's kernels.")
     triton_attention: bool = _setting(True, "GPU: read and write KV blocks with Triton kernels.")
     cuda_graphs: bool = _setting(True, "GPU: replay decode passes as CUDA graphs.")
 

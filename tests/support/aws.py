@@ -1,4 +1,4 @@
-"""A boto3 session whose every request is recorded and checked against the service model and the docs."""
+"""A boto3 session that records requests, and checks them against the API model and the docs."""
 
 import re
 

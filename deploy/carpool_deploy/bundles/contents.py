@@ -116,8 +116,9 @@ def _code(bundle: Bundle) -> dict[str, Source]:
             else:
                 files[f"model/{(here / name).as_posix()}"] = own / here / name
     package = Path(carpool.__file__).parent
-    for path in package.rglob("*.py"):
-        files[f"model/carpool/{path.relative_to(package).as_posix()}"] = path
+    for path in package.rglob("*"):
+        if path.suffix in (".py", ".cpp", ".h"):
+            files[f"model/carpool/{path.relative_to(package).as_posix()}"] = path
     return files | {"model/__init__.py": b"", "model/model.py": bundle.handler}
 
 

@@ -27,7 +27,7 @@ _DJL_KEYS = (
     *(OPTION + name for name in ("entryPoint", "handler", "env", "pythonExecutable", "s3url")),
     *(OPTION + name for name in ("rolling_batch", "async_mode", "mpi_mode", "enable_venv")),
     *(OPTION + name for name in ("model_loading_timeout", "parallel_loading", "enable_streaming")),
-    *(OPTION + name for name in ("pipeline_parallel_degree", "use_passive_workers", "quantize")),
+    *(OPTION + name for name in ("pipeline_parallel_degree", "use_passive_workers")),
     *(OPTION + name for name in ("max_rolling_batch_prefill_tokens", "max_tokens")),
 )
 _KNOWN = {*_DJL_KEYS, *map(key_of, NAMES)}

@@ -39,6 +39,18 @@ class PackedScheduler(Scheduler):
         self._release(sequence)
         sequence.rows = rows
 
+    def make_room_for_guess(self, sequence: Sequence, tokens: int) -> bool:
+        blocks = sequence.rows[0].blocks
+        missing = blocks_for(sequence.length + tokens) - len(blocks)
+        if self._waiting or self.pool.free < 2 * missing:  # Real work has the first claim.
+            return False
+        blocks += [self.pool.allocate() for _ in range(missing)]
+        return True
+
+    def credit(self, sequence: Sequence, tokens: int) -> None:
+        self.pool.publish(sequence.rows[0], sequence.computed, sequence.computed + tokens)
+        super().credit(sequence, tokens)
+
     def drain(self) -> list[Sequence]:
         sequences = super().drain()
         self.pool.forget_prefixes()

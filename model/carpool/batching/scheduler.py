@@ -59,6 +59,14 @@ class Scheduler(ABC):
         """A latency goal slows the reading of prompts, and never stalls a running row."""
         return int(min(self.max_tokens, max(self.timely_tokens, self.max_rows)))
 
+    def make_room_for_guess(self, sequence: Sequence, tokens: int) -> bool:
+        """Whether this many guessed tokens may follow the sequence's own in this pass."""
+        return False
+
+    def credit(self, sequence: Sequence, tokens: int) -> None:
+        """Counts guessed tokens that turned out right as computed."""
+        sequence.computed += tokens
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sequence.caller, OrderedDict())[sequence] = None
 

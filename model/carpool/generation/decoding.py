@@ -7,6 +7,7 @@ from carpool.batching.scheduler import Scheduler
 from carpool.batching.sequence import Row, Sequence
 from carpool.generation.constraints import Constraint
 from carpool.generation.rules import Rules
+from carpool.generation.lookup import Lookup
 from carpool.generation.writer import AnswerWriter
 from carpool.jobs import Answer, Job
 
@@ -28,6 +29,13 @@ class Decoding(ABC):
     def advance(self, picks: list[list[Pick]], scheduler: Scheduler) -> bool:
         """Takes each row's candidates, and says whether the sequence has ended."""
 
+    def guess(self, cost_per_token: float) -> list[int]:
+        """Tokens that may well come next."""
+        return []
+
+    def draw_after(self, guessed: list[int]) -> Draw:
+        raise NotImplementedError
+
     @abstractmethod
     def cut_short(self) -> None: ...
 
@@ -41,6 +49,7 @@ class SingleRow(Decoding):
         self._constraint = constraint
         self._answer: Answer = job.answers[number]
         self._writer = AnswerWriter(self._answer, rules)
+        self._lookup = Lookup()
 
     def draws(self) -> list[Draw]:
         allowed = self._constraint.allowed if self._constraint else None
@@ -53,6 +62,15 @@ class SingleRow(Decoding):
             self._constraint.advance(pick.token)
         self._writer.add(pick, bool(self._constraint and self._constraint.is_complete))
         return self._answer.finish_reason is not None
+
+    def guess(self, cost_per_token: float) -> list[int]:
+        if self._constraint:  # Its mask for a later token is not known yet.
+            return []
+        room = self.sequence.max_length - self.sequence.length - 1
+        return self._lookup.guess(self.sequence.rows[0].tokens, cost_per_token)[:room]
+
+    def draw_after(self, guessed: list[int]) -> Draw:
+        return self._rules.draw(self.sequence.rows[0].tokens + guessed, self._number)
 
     def cut_short(self) -> None:
         self._writer.cut_short()

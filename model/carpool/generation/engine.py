@@ -14,6 +14,7 @@ from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.engine import PassReport
 from carpool.errors import BadRequest, CarpoolError, TooBig
 from carpool.generation.decoding import Decoding
+from carpool.generation.speculation import Guesses
 from carpool.generation.intake import Intake
 from carpool.generation.profile import ModelProfile
 from carpool.generation.runners.loading import load_runner
@@ -36,6 +37,7 @@ class GenerationEngine:
         self._by_job: dict[Job, list[Decoding]] = {}
         self._cost = CostModel()
         self._latency_ms = settings.max_latency_ms
+        self._speculates = settings.speculation
         self._restarts_seen = 0
         self._ceilings_before: dict[Sequence, tuple[int, int]] = {}
         log.info(
@@ -92,24 +94,33 @@ class GenerationEngine:
             for sequence, granted in step.grants.items()
             if granted == sequence.owed
         }
+        draws = [draw for row in ready.values() for draw in row]
+        guesses = Guesses(step, ready, self.scheduler, self._cost, self._speculates)
         started = time.perf_counter()
         try:
-            picks = self.runner.run(step.plan, [draw for row in ready.values() for draw in row])
+            picks = self.runner.run(step.plan, draws + guesses.draws)
         except RunnerLost as lost:
             report.changed = self._abandon(step, lost)
             return report
         except Exception as error:
-            report.changed = self._recover(step, error)
+            if guesses.draws:  # They may be the cause, and are the first thing to give up.
+                log.warning("Running without speculation: a pass raised %s", type(error).__name__)
+                self._speculates = False
+                self._queue.restart([])
+            else:
+                report.changed = self._recover(step, error)
             return report
         except BaseException:  # Ctrl-C in a notebook must not leave half-written KV behind.
             self._queue.restart([])
             raise
-        self._cost.observe(step.tokens, time.perf_counter() - started)
+        self._cost.observe(step.tokens + len(guesses.draws), time.perf_counter() - started)
         if self._latency_ms:
             self.scheduler.timely_tokens = self._cost.tokens_within(self._latency_ms / 1000)
         for sequence, granted in step.grants.items():
             sequence.computed += granted
         report.changed = self._apply(ready, iter(picks))
+        for decoding, pick in guesses.confirmed(picks[len(draws) :]):
+            self._advance(decoding, [pick])
         return report
 
     def cut_short(self, job: Job) -> None:
@@ -144,17 +155,20 @@ class GenerationEngine:
                 continue
             advanced.append(decoding)
             self._ceilings_before.pop(decoding.sequence, None)
-            try:
-                if not any(rows):
-                    raise BadRequest("the grammar and the parameters allow no next token")
-                if decoding.advance([row or [] for row in rows], self.scheduler):
-                    self._retire(decoding)
-            except Exception as error:
-                self._fail(decoding.job, error)
+            self._advance(decoding, rows)
         for decoding in advanced:
             self._queue.acquit(decoding.sequence)
         failed = self._isolate_nan(saw_nan) if saw_nan else []
         return list(dict.fromkeys([*(decoding.job for decoding in advanced), *failed]))
+
+    def _advance(self, decoding: Decoding, rows: list[Candidates]) -> None:
+        try:
+            if not any(rows):
+                raise BadRequest("the grammar and the parameters allow no next token")
+            if decoding.advance([row or [] for row in rows], self.scheduler):
+                self._retire(decoding)
+        except Exception as error:
+            self._fail(decoding.job, error)
 
     def _isolate_nan(self, decodings: list[Decoding]) -> list[Job]:
         """The NaN may have come through a shared prefix, so each gets a try on a clean cache."""

@@ -29,8 +29,9 @@ class PipelineTask(Task[Options]):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        if settings.shapes:
-            raise SetupError(f"shapes is not available for {settings.task}")
+        for name in ("shapes", "quantize"):
+            if getattr(settings, name):
+                raise SetupError(f"{name} is not available for {settings.task}")
         device = choose_device(settings)
         with explained(f"cannot load {settings.model_id} for {settings.task}"):
             task: Any = settings.task

@@ -39,13 +39,13 @@ class PackedBatch(ABC):
         self.sampled = upload(sampled, device, torch.long)
         self.layers_seen = 0
         self.windows_seen: set[int | None] = set()
-        self._kv = kv
+        self.kv = kv
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         """The next layer's attention. Tensors are [token, head, dimension]."""
-        keys, values = self._kv.layer(self.layers_seen, key, value)
+        keys, values = self.kv.layer(self.layers_seen, key, value)
         self.layers_seen += 1
         self.windows_seen.add(options.window)
         self._write(key, value, keys, values)

@@ -21,8 +21,9 @@ from carpool.generation.runners.packed import (
 )
 from carpool.generation.runners.padded import PaddedModel
 from carpool.generation.runners.runner import LocalRunner, PlannedModel, Traits, run_plan
-from carpool.generation.runners.self_check import SelfCheck
-from carpool.generation.runners.speedups import graphs, lean, prepack
+from carpool.generation.runners.self_check import INT8_TOLERANCE, SelfCheck
+from carpool.generation.runners.speedups import graphs, lean, linears
+from carpool.generation.runners.speedups.native import llama as native_llama
 from carpool.hardware import is_out_of_memory
 from carpool.machine import MIB
 from carpool.settings import Settings
@@ -54,6 +55,7 @@ class Builder:
         self._on_gpu = self._device.type == "cuda"
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._in_use: list[str] = []
+        self._linears = linears.choose(settings, self._device, self._dtype)
 
     @torch.inference_mode()
     def build(self) -> LocalRunner:
@@ -71,9 +73,10 @@ class Builder:
             with self._on_trial("lean_layers"):
                 packed.forward = self._model = lean.LeanLlama(self._model)
                 check.packed(packed)
-        if self._prepacks():
-            with self._on_trial("prepack_weights"):
-                prepack.prepack_weights(self._model)
+        if self._linears:
+            with self._swapping_linears():
+                if native_llama.applies_to(self._model):
+                    packed.forward = native_llama.NativeLlama(self._model)
                 check.packed(packed)
         if graphs.has_triton(self._device) and self._wants("triton_attention"):
             with self._on_trial("triton_attention"):
@@ -92,9 +95,8 @@ class Builder:
 
     def _padded(self) -> LocalRunner:
         padded, may_pad = self._best_padded_mode()
-        if self._prepacks():
-            with self._on_trial("prepack_weights"):
-                prepack.prepack_weights(self._model)
+        if self._linears:
+            with self._swapping_linears():
                 self._check.padded(padded, may_pad)
         # Twice, because transformers copies a cache to grow or reorder it.
         per_token = 2 * architecture.kv_bytes_per_token(self._config, self._dtype, self._degree)
@@ -160,8 +162,17 @@ class Builder:
                     raise
             limits = limits.halved()
 
-    def _prepacks(self) -> bool:
-        return not self._on_gpu and self._wants("prepack_weights", prepack.why_not(self._dtype))
+    @contextmanager
+    def _swapping_linears(self) -> Iterator[None]:
+        assert self._linears
+        name, make = self._linears
+        with self._on_trial(name):
+            linears.replace_all(self._model, make)
+            if self._settings.quantize:
+                self._check.tolerance = INT8_TOLERANCE
+            yield
+        if self._settings.quantize:
+            self._in_use.append("int8 weights")
 
     def _wants(self, name: str, obstacle: str | None = None) -> bool:
         if getattr(self._settings, name) and obstacle:

@@ -15,6 +15,9 @@ from carpool.generation.runners.sampler import sample
 from carpool.health import Fault
 
 
+_IMPLIED = ("packing", "quantize")
+
+
 class RunnerLost(Unavailable):
     """The runner has lost its state, and can run nothing for now."""
 
@@ -36,7 +39,7 @@ class Traits:
     speedups: tuple[str, ...] = ()
 
     def using(self, names: list[str]) -> "Traits":
-        return replace(self, speedups=tuple(name for name in names if name != "packing"))
+        return replace(self, speedups=tuple(name for name in names if name not in _IMPLIED))
 
     def scheduler(self, max_length: int, reuse_prefixes: bool) -> Scheduler:
         if not self.packed:

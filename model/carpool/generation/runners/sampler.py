@@ -8,6 +8,7 @@ from torch import Tensor
 
 from carpool.batching.plans import Candidates, Draw, Pick, Sampling
 from carpool.generation.runners.noise import gumbel_noise
+from carpool.generation.runners.ranking import largest, sort_descending
 from carpool.hardware import upload
 
 # Rows with a top_k up to this are filtered on their top tokens only.
@@ -29,13 +30,12 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
     count = min(max(draw.candidates for draw in draws), scores.shape[1])
     # Per row and candidate: token, score, rank score, log-probability.
     table = torch.full((len(draws), count, 4), -math.inf, device=scores.device)
-    groups: dict[tuple[bool, bool], list[int]] = {}
+    groups: dict[str, list[int]] = {}
     for row, draw in enumerate(draws):
-        is_narrow = draw.sampling is not None and 0 < draw.sampling.top_k <= _NARROW_TOP_K
-        groups.setdefault((draw.sampling is not None, is_narrow), []).append(row)
-    for (is_sampled, _), rows in groups.items():
+        groups.setdefault(_work_for(draw.sampling), []).append(row)
+    for work, rows in groups.items():
         own = slice(None) if len(groups) == 1 else upload(rows, scores.device)
-        if is_sampled:
+        if work != "greedy":
             ranked = _draw(scores[own], [draws[row] for row in rows], count)
         else:
             ranked = _greedy(scores[own], count)
@@ -52,6 +52,21 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
     return [
         _picks(row, draw, count, alternatives) for row, draw in zip(results, draws, strict=True)
     ]
+
+
+def _work_for(sampling: Sampling | None) -> str:
+    """Rows are drawn in groups, so that none pays for the filters of another."""
+    if sampling is None:
+        return "greedy"
+    if 0 < sampling.top_k <= _NARROW_TOP_K:
+        return "narrow"
+    if _only_scales(sampling):
+        return "unsorted"
+    return "sorted twice" if sampling.typical_p < 1 else "sorted"
+
+
+def _only_scales(sampling: Sampling) -> bool:
+    return sampling == Sampling(sampling.temperature, min_kept=sampling.min_kept)
 
 
 def _picks(row: list[float], draw: Draw, count: int, alternatives: int) -> Candidates:
@@ -97,7 +112,7 @@ def _adjust(scores: Tensor, draws: list[Draw]) -> Tensor:
 
 
 def _greedy(scores: Tensor, count: int) -> Tensor:
-    values, tokens = scores.max(dim=-1, keepdim=True) if count == 1 else scores.topk(count)
+    values, tokens = largest(scores, count)
     return torch.stack([tokens.float(), values, values], dim=-1)
 
 
@@ -107,9 +122,9 @@ def _draw(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
     scores, tokens = filtered_scores(scores, settings)
     keys = upload([draw.noise_key for draw in draws], scores.device)
     noisy = scores + gumbel_noise(keys, tokens)
-    best = noisy.max(dim=-1, keepdim=True) if count == 1 else noisy.topk(min(count, noisy.shape[1]))
-    chosen = tokens.gather(1, best.indices).float()
-    return torch.stack([chosen, scores.gather(1, best.indices), best.values], dim=-1)
+    values, columns = largest(noisy, min(count, noisy.shape[1]))
+    chosen = tokens.gather(1, columns).float()
+    return torch.stack([chosen, scores.gather(1, columns), values], dim=-1)
 
 
 def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, Tensor]:
@@ -128,11 +143,11 @@ def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, T
     ]
     columns = upload(values, device, torch.float32).T.unsqueeze(-1)
     temperature, top_k, top_p, min_p, typical_p, min_kept = columns
-    if all(s == Sampling(s.temperature, min_kept=s.min_kept) for s in settings):
+    if all(map(_only_scales, settings)):
         return scores / temperature, torch.arange(vocab, device=device).expand_as(scores)
 
     width = min(vocab, max(int(row[1]) for row in values))
-    scores, tokens = scores.topk(width) if width < vocab else scores.sort(descending=True)
+    scores, tokens = largest(scores, width) if width < vocab else sort_descending(scores)
     rank = torch.arange(width, device=device)
     may_drop = rank >= min_kept
     scores = (scores / temperature).masked_fill_(rank >= top_k, -math.inf)
@@ -141,6 +156,9 @@ def filtered_scores(scores: Tensor, settings: list[Sampling]) -> tuple[Tensor, T
         scores.masked_fill_((mass_from_here <= 1 - top_p) & (top_p < 1) & may_drop, -math.inf)
     if any(s.min_p > 0 for s in settings):
         scores.masked_fill_(((scores - scores[:, :1]).exp() < min_p) & may_drop, -math.inf)
+    if scores.is_cpu and width > _NARROW_TOP_K:  # On a GPU, looking would mean a wait.
+        kept = max(1, int((scores > -math.inf).sum(dim=-1).max()))
+        scores, tokens, may_drop = scores[:, :kept], tokens[:, :kept], may_drop[:, :kept]
     if any(s.typical_p < 1 for s in settings):
         scores.masked_fill_(_atypical(scores, typical_p, may_drop) & (typical_p < 1), -math.inf)
     return scores, tokens
@@ -151,8 +169,8 @@ def _atypical(scores: Tensor, mass: Tensor, may_drop: Tensor) -> Tensor:
     logprobs = scores.log_softmax(dim=-1)
     probabilities = logprobs.exp()
     entropy = -(logprobs * probabilities).nansum(dim=-1, keepdim=True)
-    distance, order = (logprobs + entropy).abs().sort()
+    nearness, order = sort_descending(-(logprobs + entropy).abs())
     reached = probabilities.gather(1, order).cumsum(dim=-1)
     last = (reached < mass).sum(dim=-1, keepdim=True).clamp(max=scores.shape[1] - 1)
-    dropped = (distance > distance.gather(1, last)) & may_drop
+    dropped = (nearness < nearness.gather(1, last)) & may_drop
     return dropped.scatter(1, order, dropped)

@@ -15,6 +15,7 @@ from carpool.generation.runners.padded import PaddedModel
 _LONG = {"cpu": 19, "cuda": 83}
 _SHORT = 5
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+INT8_TOLERANCE = 0.3
 
 
 class Mismatch(Exception):
@@ -25,7 +26,7 @@ class SelfCheck:
     """Create it before the model is changed in any way."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self._tolerance = TOLERANCE[dtype]
+        self.tolerance = TOLERANCE[dtype]
         self._has_encoder = model.config.is_encoder_decoder
         vocab = model.config.get_text_config(decoder=True).vocab_size
         ordinary = range(vocab // 4, vocab // 2)  # Special tokens sit at a vocabulary's ends.
@@ -78,5 +79,5 @@ class SelfCheck:
             x.float() - x.float().mean(dim=-1, keepdim=True) for x in (got.cpu(), expected)
         )
         error = ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
-        if not error <= self._tolerance:
+        if not error <= self.tolerance:
             raise Mismatch(f"its logits differ from the plain model's by {error:.2%}")

@@ -57,6 +57,8 @@ class FixedShapes:
     def __init__(self, task: TensorTask[Any]) -> None:
         self._task = task
         settings = task.settings
+        if settings.quantize:
+            raise SetupError("quantize cannot be combined with fixed shapes")
         self.replicas = settings.replicas
         self._devices = [choose_device(settings, replica) for replica in range(self.replicas)]
         self.on_gpu = self._devices[0].type == "cuda"

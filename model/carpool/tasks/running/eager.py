@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ from carpool import machine
 from carpool.batching.one_pass import Item
 from carpool.batching.shapes import ShapeCosts
 from carpool.checkpoints.faults import explained
-from carpool.generation.runners.self_check import TOLERANCE
-from carpool.generation.runners.speedups import prepack
+from carpool.generation.runners.self_check import INT8_TOLERANCE, TOLERANCE
+from carpool.generation.runners.speedups import linears
 from carpool.hardware import choose_device
 from carpool.tasks.running.module import TaskModule, call
 from carpool.tasks.tensors import Outputs, TensorTask
@@ -64,6 +66,7 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     model = executor.module.model
     examples = [task.example(length) for length in _EXAMPLE_LENGTHS]
     expected = [executor.run([example])[0] for example in examples]
+    tolerance = TOLERANCE[model.dtype]
 
     def agrees() -> bool:
         try:
@@ -72,7 +75,7 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
         except Exception:
             return False
         return all(
-            (own[: len(plain)] - plain).norm() <= TOLERANCE[model.dtype] * max(1, plain.norm())
+            (own[: len(plain)] - plain).norm() <= tolerance * max(1, plain.norm())
             for outputs, alone in zip(got, expected, strict=True)
             for own, plain in zip(outputs, alone, strict=True)
         )
@@ -83,10 +86,13 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     transforms: dict[str, Callable[[Any], bool]] = {}
     if task.reads_first_token_only:
         transforms["lean_layers"] = _end_on_first_token
-    if not executor.on_gpu and not prepack.why_not(model.dtype):
-        transforms["prepack_weights"] = _prepack
+    settings = replace(task.settings, **dict[str, Any].fromkeys(failed, False))
+    if chosen := linears.choose(settings, model.device, model.dtype):
+        transforms[chosen[0]] = partial(_swap_linears, make=chosen[1])
     for name, transform in transforms.items():
-        if getattr(task.settings, name) and name not in failed and transform(model):
+        if getattr(settings, name) and transform(model):
+            if settings.quantize and name != "lean_layers":
+                tolerance = INT8_TOLERANCE
             if not agrees():
                 log.warning("Running without %s, which failed its self-check", name)
                 return name
@@ -94,8 +100,8 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     return None
 
 
-def _prepack(model: Any) -> bool:
-    prepack.prepack_weights(model)
+def _swap_linears(model: Any, make: linears.MakeLinear) -> bool:
+    linears.replace_all(model, make)
     return True
 
 

@@ -100,11 +100,11 @@ class _Norm:
     """Not a module, whose call would cost as much as the norm."""
 
     def __init__(self, norm: Any) -> None:
-        self._weight: Tensor = norm.weight.data
-        self._epsilon: float = norm.variance_epsilon
+        self.weight: Tensor = norm.weight.data
+        self.epsilon: float = norm.variance_epsilon
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, list(self._weight.shape), self._weight, self._epsilon)
+        return rms_norm(hidden, list(self.weight.shape), self.weight, self.epsilon)
 
 
 def _fuse(*parts: Any) -> nn.Linear:

@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 _TYPICAL_ROWS = 32
-_READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without calling it.
+_ROWS_PER_CHECK = 512
 _FLOAT32_ROUNDING = 2**-24
 
 
@@ -19,16 +18,6 @@ def why_not(dtype: torch.dtype) -> str | None:
     return None
 
 
-def prepack_weights(model: nn.Module) -> None:
-    for parent in [module for module in model.modules() if type(module) not in (nn.Linear, Conv1D)]:
-        for name, _ in list(parent.named_children()):
-            child = getattr(parent, name)
-            if type(child) is nn.Linear and name not in _READ_DIRECTLY:
-                setattr(parent, name, PrepackedLinear(child.weight, child.bias))
-            elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed
-                setattr(parent, name, PrepackedLinear(child.weight.T, child.bias))
-
-
 class PrepackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -37,7 +26,8 @@ class PrepackedLinear(nn.Module):
         self.weight = weight.new_empty(0)
         self._bias = None if bias is None else bias.detach()
         weight = weight.detach().contiguous()
-        self._is_half = _fits_in_half(weight)
+        has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+        self._is_half = has_fbgemm and fits_in(weight, torch.float16)
         if self._is_half:
             self._packed = torch.ops.quantized.linear_prepack_fp16(weight, self._bias)
         else:
@@ -56,13 +46,13 @@ class PrepackedLinear(nn.Module):
         return output
 
 
-def _fits_in_half(weight: Tensor) -> bool:
+def fits_in(weight: Tensor, narrow: torch.dtype) -> bool:
     """Most checkpoints were saved in 16 bits, so their float32 weights carry nothing more.
 
     Reading half the bytes nearly doubles the speed of a small batch. The arithmetic stays in
     float32, and the layout is used only if it moves the weights less than float32's own rounding.
     """
-    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
-        return False
-    lost = weight.half().float().sub_(weight).norm()
-    return bool(lost <= _FLOAT32_ROUNDING * weight.norm())
+    return weight.dtype == torch.float32 and all(
+        part.to(narrow).float().sub_(part).norm() <= _FLOAT32_ROUNDING * part.norm()
+        for part in weight.split(_ROWS_PER_CHECK)
+    )

@@ -1,0 +1,38 @@
+"""Weights in 8 bits, with a scale for every 64. No scale depends on what shares a batch."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+GROUP = 64
+
+# Above this, the product's time is arithmetic, and widening the weights first costs little.
+_MOST_KERNEL_ROWS = 64
+
+
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Integers, padded to whole groups, and a float32 scale for each row and group."""
+    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    scales = groups.abs().amax(dim=-1).clamp_(min=torch.finfo(torch.float32).tiny * 127) / 127
+    return (groups / scales[..., None]).round_().to(torch.int8).flatten(1), scales
+
+
+class Int8Linear(nn.Module):
+    """For a GPU, or a CPU without the native kernels. Activations stay as they are."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, with_triton: bool = False) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.weight = weight.new_empty(0)
+        self._bias = None if bias is None else bias.detach()
+        self._integers, self._scales = quantise(weight.detach())
+        self._with_triton = with_triton
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self._with_triton and 0 < hidden.numel() <= _MOST_KERNEL_ROWS * self.in_features:
+            from carpool.generation.runners.speedups.triton_int8 import multiply
+
+            output = multiply(hidden, self._integers, self._scales)
+            return output if self._bias is None else output.add_(self._bias)
+        groups = self._integers.unflatten(1, (-1, GROUP)) * self._scales[..., None].to(hidden.dtype)
+        return linear(hidden, groups.flatten(1)[:, : self.in_features], self._bias)

@@ -1,0 +1,49 @@
+"""Chooses the best linear layer that the settings and the machine allow, and swaps it in."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from carpool.generation.runners.speedups import graphs, prepack
+from carpool.generation.runners.speedups.int8 import Int8Linear
+from carpool.generation.runners.speedups.native import library
+from carpool.generation.runners.speedups.native.linear import NativeLinear
+from carpool.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without calling it.
+
+MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
+
+
+def choose(
+    settings: Settings, device: torch.device, dtype: torch.dtype
+) -> tuple[str, MakeLinear] | None:
+    """The setting to turn off if the layer fails its self-check, and the way to make one."""
+    on_cpu = device.type == "cpu"
+    if on_cpu and settings.native_kernels:
+        if not (obstacle := library.why_not(dtype)):
+            return "native_kernels", partial(NativeLinear, int8=bool(settings.quantize))
+        log.info("Running without native_kernels: %s", obstacle)
+    if settings.quantize:
+        return "quantize", partial(Int8Linear, with_triton=graphs.has_triton(device))
+    if on_cpu and settings.prepack_weights:
+        if not (obstacle := prepack.why_not(dtype)):
+            return "prepack_weights", prepack.PrepackedLinear
+        log.info("Running without prepack_weights: %s", obstacle)
+    return None
+
+
+def replace_all(model: nn.Module, make: MakeLinear) -> None:
+    for parent in [module for module in model.modules() if type(module) not in (nn.Linear, Conv1D)]:
+        for name, _ in list(parent.named_children()):
+            child = getattr(parent, name)
+            if type(child) is nn.Linear and name not in _READ_DIRECTLY:
+                setattr(parent, name, make(child.weight, child.bias))
+            elif type(child) is Conv1D:  # GPT-2's linear layer, stored transposed
+                setattr(parent, name, make(child.weight.T, child.bias))

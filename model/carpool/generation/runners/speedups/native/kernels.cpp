@@ -1,0 +1,102 @@
+// What Python calls: a linear layer, and the two halves of a Llama layer.
+// The structs are mirrored field for field in linear.py and llama.py.
+#include "attention.h"
+#include "linear.h"
+
+struct Layer {
+    Weights qkv, out, gate_up, down;
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+    int64_t heads, kv_heads, head_size, window;
+    float scale, epsilon;
+};
+
+struct Pass {
+    float *hidden, *attended, *narrow, *wide;  // The last two are scratch, as is `rounded`.
+    char* rounded;
+    const float *cos, *sin;
+    const int64_t* slots;
+    int64_t tokens, threads;
+    Attention attention;
+};
+
+static void normalise(const float* x, const float* weight, float* out, int64_t size, float epsilon) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t n = 0; n < size; n++) squares += x[n] * x[n];
+    const float scale = 1 / std::sqrt(squares / size + epsilon);
+    for (int64_t n = 0; n < size; n++) out[n] = x[n] * scale * weight[n];
+}
+
+static void normalise_hidden(const Layer& layer, const Pass& pass, const float* weight) {
+    const int64_t size = layer.qkv.inputs;
+#pragma omp for
+    for (int64_t t = 0; t < pass.tokens; t++)
+        normalise(pass.hidden + t * size, weight, pass.narrow + t * size, size, layer.epsilon);
+}
+
+static void rotate(float* head, const float* cos, const float* sin, int64_t half) {
+#pragma omp simd
+    for (int64_t n = 0; n < half; n++) {
+        const float first = head[n], second = head[half + n];
+        head[n] = first * cos[n] - second * sin[n];
+        head[half + n] = second * cos[n] + first * sin[n];
+    }
+}
+
+extern "C" {
+
+int panel_width() { return PANEL; }
+
+void linear(const Weights* weights, const float* x, float* out, char* scratch, int64_t rows,
+            int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    multiply({*weights, x, out, rows, false, scratch});
+}
+
+// From `hidden` to `attended`. All keys and values are written before any is read.
+void attention_half(const Layer* own, const Pass* shared, float* keys, float* values) {
+    const Layer& layer = *own;
+    const Pass& pass = *shared;
+    const int64_t size = layer.head_size, kv_size = layer.kv_heads * size;
+#pragma omp parallel num_threads(pass.threads)
+    {
+        normalise_hidden(layer, pass, layer.attention_norm);
+        multiply({layer.qkv, pass.narrow, pass.wide, pass.tokens, false, pass.rounded});
+#pragma omp for
+        for (int64_t t = 0; t < pass.tokens; t++) {
+            float* head = pass.wide + t * layer.qkv.outputs;
+            for (int64_t n = 0; n < layer.heads + layer.kv_heads; n++, head += size) {
+                if (const float* norm = n < layer.heads ? layer.query_norm : layer.key_norm)
+                    normalise(head, norm, head, size, layer.epsilon);
+                rotate(head, pass.cos + t * size, pass.sin + t * size, size / 2);
+            }
+            std::copy_n(head - kv_size, kv_size, keys + pass.slots[t] * kv_size);
+            std::copy_n(head, kv_size, values + pass.slots[t] * kv_size);
+        }
+        attend({pass.wide, keys, values, pass.attended, layer.qkv.outputs, layer.heads,
+                layer.kv_heads, size, layer.window, layer.scale},
+               pass.attention);
+    }
+}
+
+// Adds the attention's projection to `hidden`, and then the MLP's.
+void mlp_half(const Layer* own, const Pass* shared) {
+    const Layer& layer = *own;
+    const Pass& pass = *shared;
+    const int64_t inner = layer.down.inputs;
+#pragma omp parallel num_threads(pass.threads)
+    {
+        multiply({layer.out, pass.attended, pass.hidden, pass.tokens, true, pass.rounded});
+        normalise_hidden(layer, pass, layer.mlp_norm);
+        multiply({layer.gate_up, pass.narrow, pass.wide, pass.tokens, false, pass.rounded});
+#pragma omp for
+        for (int64_t t = 0; t < pass.tokens; t++) {
+            const float *gate = pass.wide + 2 * t * inner, *up = gate + inner;
+            float* out = pass.narrow + t * inner;
+#pragma omp simd
+            for (int64_t n = 0; n < inner; n++) out[n] = gate[n] / (1 + exponential(-gate[n])) * up[n];
+        }
+        multiply({layer.down, pass.narrow, pass.hidden, pass.tokens, true, pass.rounded});
+    }
+}
+}

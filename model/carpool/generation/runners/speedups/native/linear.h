@@ -1,0 +1,168 @@
+// out = x W^T + bias, from weights laid out as panels of columns that are read front to back.
+// Every function here is called by all threads of a parallel region, and shares out its own work.
+#pragma once
+#include "vectors.h"
+
+constexpr int PANEL = 2 * LANES;
+constexpr int TILE = 6;    // Rows at once: their sums fill the registers.
+constexpr int GROUP = 64;  // int8 weights that share a scale
+constexpr int PREFETCHED_BYTES = 1024;
+constexpr int CACHED_BYTES = 192 * 1024;  // Of x, to stay in L2 while the panels pass
+
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+
+struct Weights {
+    const char* panels;
+    const float* scales;  // [panel][group][column]
+    const float* bias;    // Padded to whole panels, and never null
+    int64_t inputs, outputs;
+    Format format;
+};
+
+struct Product {
+    const Weights& weights;
+    const float* x;
+    float* out;
+    int64_t rows;
+    bool adds_to_out;
+    char* scratch;  // For int8: x in 16 bits, each row after its scale
+
+    int64_t groups() const { return (weights.inputs + GROUP - 1) / GROUP; }
+    int64_t rounded_row_bytes() const { return 64 + 2 * GROUP * groups(); }
+};
+
+template <Format format>
+constexpr int BYTES_PER_INPUT = PANEL * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2);
+
+template <Format format>
+INLINE void load_columns(const char* from, Floats& left, Floats& right) {
+    if constexpr (format == FLOAT32) {
+        left = load<Floats>(from), right = load<Floats>(from + sizeof left);
+    } else if constexpr (format == FLOAT16) {
+        left = widen_halves(from), right = widen_halves(from + 2 * LANES);
+    } else {  // A lane holds two columns, and bfloat16 is the top half of a float32.
+        Ints both = load<Ints>(from);
+        left = Floats(both << 16), right = Floats(both & ~0xFFFF);
+    }
+}
+
+template <Format format, int ROWS>
+INLINE void sum_floats(const Product& p, int64_t row, const char* panel, Floats (&sums)[ROWS][2]) {
+    const int64_t inputs = p.weights.inputs;
+    const float* x = p.x + row * inputs;
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < inputs; k++, panel += BYTES_PER_INPUT<format>) {
+        __builtin_prefetch(panel + PREFETCHED_BYTES);
+        Floats left, right;
+        load_columns<format>(panel, left, right);
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++) {
+            sums[r][0] += x[r * inputs + k] * left;
+            sums[r][1] += x[r * inputs + k] * right;
+        }
+    }
+}
+
+template <int ROWS>
+INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const float* scales,
+                         Floats (&sums)[ROWS][2]) {
+    const int64_t stride = p.rounded_row_bytes();
+    const char *first = p.scratch + row * stride, *x = first + 64;
+    for (int64_t group = 0; group < p.groups(); group++, scales += PANEL) {
+        Ints exact[ROWS][2] = {};
+#pragma GCC unroll 2
+        for (int pair = 0; pair < GROUP / 2; pair++, panel += 2 * PANEL, x += 4) {
+            __builtin_prefetch(panel + PREFETCHED_BYTES);
+            Ints left = widen_bytes(panel), right = widen_bytes(panel + PANEL);
+#pragma GCC unroll 8
+            for (int r = 0; r < ROWS; r++) {
+                Ints both = Ints{} + load<int32_t>(x + r * stride);
+                exact[r][0] += pair_products(both, left);
+                exact[r][1] += pair_products(both, right);
+                // Or the compiler reorders the additions, and runs out of registers.
+                asm("" : "+v"(exact[r][0]), "+v"(exact[r][1]));
+            }
+        }
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++) {
+            sums[r][0] += __builtin_convertvector(exact[r][0], Floats) * load<Floats>(scales);
+            sums[r][1] += __builtin_convertvector(exact[r][1], Floats) * load<Floats>(scales + LANES);
+        }
+    }
+    for (int r = 0; r < ROWS; r++)
+        for (Floats& sum : sums[r]) sum *= load<float>(first + r * stride);
+}
+
+template <Format format, int ROWS = TILE>
+void multiply_tile(const Product& p, int64_t row, int64_t rows, int64_t panel) {
+    if constexpr (ROWS > 1)
+        if (rows < ROWS) return multiply_tile<format, ROWS - 1>(p, row, rows, panel);
+    const Weights& w = p.weights;
+    Floats sums[ROWS][2] = {};
+    if constexpr (format == INT8) {
+        const int64_t before = panel * p.groups() * PANEL;
+        sum_integers(p, row, w.panels + before * GROUP, w.scales + before, sums);
+    } else {
+        sum_floats<format>(p, row, w.panels + panel * w.inputs * BYTES_PER_INPUT<format>, sums);
+    }
+    const int64_t first = panel * PANEL, columns = std::min<int64_t>(PANEL, w.outputs - first);
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++) {
+        float* out = p.out + (row + r) * w.outputs + first;
+        Floats left = sums[r][0] + load<Floats>(w.bias + first);
+        Floats right = sums[r][1] + load<Floats>(w.bias + first + LANES);
+        if (columns == PANEL) {
+            store(out, p.adds_to_out ? left + load<Floats>(out) : left);
+            store(out + LANES, p.adds_to_out ? right + load<Floats>(out + LANES) : right);
+            continue;
+        }
+        float both[PANEL];
+        store(both, left), store(both + LANES, right);
+        for (int c = 0; c < columns; c++) out[c] = both[c] + (p.adds_to_out ? out[c] : 0);
+    }
+}
+
+// Each row has its own scale, so its neighbours cannot change it.
+inline void round_rows(const Product& p) {
+    const int64_t inputs = p.weights.inputs;
+#pragma omp for
+    for (int64_t row = 0; row < p.rows; row++) {
+        const float* x = p.x + row * inputs;
+        float largest = 1e-30f, nan_if_any = 0;
+#pragma omp simd reduction(max : largest) reduction(+ : nan_if_any)
+        for (int64_t k = 0; k < inputs; k++) {
+            largest = std::max(largest, std::abs(x[k]));
+            nan_if_any += x[k] * 0;
+        }
+        char* start = p.scratch + row * p.rounded_row_bytes();
+        store(start, largest / INT16_MAX + nan_if_any);
+        auto* rounded = reinterpret_cast<int16_t*>(start + 64);
+        const float scale = INT16_MAX / largest;
+        for (int64_t k = 0; k < inputs; k++) rounded[k] = int32_t(__builtin_rintf(x[k] * scale));
+        std::fill(rounded + inputs, rounded + p.groups() * GROUP, 0);
+    }
+}
+
+template <Format format>
+void multiply_as(const Product& p) {
+    const int64_t row_bytes = p.weights.inputs * (format == INT8 ? 2 : 4);
+    const int64_t block = TILE * std::max<int64_t>(8, CACHED_BYTES / row_bytes / TILE);
+    const int64_t panels = (p.weights.outputs + PANEL - 1) / PANEL;
+    for (int64_t first = 0; first < p.rows; first += block) {
+        const int64_t end = std::min(p.rows, first + block);
+#pragma omp for schedule(guided) nowait
+        for (int64_t panel = 0; panel < panels; panel++)
+            for (int64_t row = first; row < end; row += TILE)
+                multiply_tile<format>(p, row, end - row, panel);
+    }
+#pragma omp barrier
+}
+
+inline void multiply(const Product& p) {
+    switch (p.weights.format) {
+        case FLOAT32: return multiply_as<FLOAT32>(p);
+        case BFLOAT16: return multiply_as<BFLOAT16>(p);
+        case FLOAT16: return multiply_as<FLOAT16>(p);
+        case INT8: round_rows(p); return multiply_as<INT8>(p);
+    }
+}
