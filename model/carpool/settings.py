@@ -126,7 +126,9 @@ class Settings:
     native_kernels: bool = _setting(
         True, "CPU: use Carpool's own C++ kernels. They need g++, and AVX2 or AVX-512."
     )
-    prepack_weights: bool = _setting(True, "CPU without those: lay weights out for torch's kernels.")
+    prepack_weights: bool = _setting(
+        True, "CPU, without native kernels: lay weights out for torch's own."
+    )
     triton_attention: bool = _setting(True, "GPU: read and write KV blocks with Triton kernels.")
     cuda_graphs: bool = _setting(True, "GPU: replay decode passes as CUDA graphs.")
 

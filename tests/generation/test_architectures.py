@@ -10,6 +10,7 @@ from support.oracle import oracle, token_ids
 from support.tiny_models import PACKED, PADDED, VOCAB
 
 ALL = [*PACKED, *PADDED]
+SWITCHES = ["packing", "prefix_caching", "lean_layers", "native_kernels", "prepack_weights"]
 _choose = random.Random(0).choices
 _SHARED = _choose(range(4, VOCAB), k=36)
 # One token, a block's edge, past every window, and two with a common prefix.
@@ -44,9 +45,10 @@ def test_beams(tiny, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("switch", ["packing", "prefix_caching", "lean_layers", "prepack_weights"])
+@pytest.mark.parametrize("switch", SWITCHES)
 def test_each_speed_up_can_be_turned_off(tiny, name, switch):
-    model = carpool.load(tiny(name), **{switch: False})
+    standing_in_for = {"native_kernels": False} if switch == "prepack_weights" else {}
+    model = carpool.load(tiny(name), **{switch: False}, **standing_in_for)
     assert_exact(model, tiny(name), max_new_tokens=20)
     summary = model._service.engine.runner.traits.summary
     assert switch not in summary

@@ -9,6 +9,7 @@ import carpool
 from carpool.batching.plans import PackedPlan
 from carpool.generation.runners import attention
 from carpool.generation.runners.speedups import lean, prepack
+from carpool.generation.runners.speedups.native.linear import NativeLinear
 from support.in_process import (
     answers,
     ask,
@@ -158,12 +159,13 @@ def test_an_interrupt_leaves_the_model_usable(tiny):
     [
         ("packing", attention, "_attend_group"),
         ("lean_layers", lean._Layer, "forward"),
+        ("native_kernels", NativeLinear, "forward"),
         ("prepack_weights", prepack.PrepackedLinear, "forward"),
     ],
 )
 def test_a_wrong_fast_path_is_turned_off_at_load(tiny, monkeypatch, caplog, switch, owner, name):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **options: real(*args, **options).roll(1, -1))
-    service = load_service(tiny())
+    service = load_service(tiny(), native_kernels=switch != "prepack_weights")
     assert f"Running without {switch}, which failed its self-check" in caplog.text
     assert answers(service, ask(["a", "b c"])) == [alone(tiny, ["a", "b c"])]

@@ -8,10 +8,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from carpool.generation.runners.batch import AttentionOptions
-from carpool.generation.runners.speedups import triton_kernels
+from carpool.generation.runners.speedups import triton_int8, triton_kernels
 from carpool.generation.runners.speedups.triton_attention import attend_constants, write_constants
 
 TYPES = {"slots": "*i64", "tiles": "*i32", "table": "*i32", "scale": "fp32"}
+TYPES |= {"weights": "*i8", "scales": "*fp32"}
+TYPES |= dict.fromkeys(("rows", "inputs", "outputs", "groups"), "i32")
 DTYPES = {75: torch.float16, 86: torch.bfloat16, 90: torch.bfloat16}
 
 
@@ -39,6 +41,7 @@ def most_shared_bytes(capability):
         shared_bytes(triton_kernels.write_kv, write_constants(8, 128), capability),
         shared_bytes(triton_kernels.attend, llama, capability),
         shared_bytes(triton_kernels.attend, windowed, capability),
+        shared_bytes(triton_int8.int8_product, triton_int8.CONSTANTS, capability),
     )
 
 

@@ -12,6 +12,7 @@ from carpool.generation.runners.attention import PortableBatch
 from carpool.generation.runners.batch import AttentionOptions
 from carpool.generation.runners.kv import PagedKv
 from carpool.generation.runners.speedups.graphs import bucket_sizes
+from carpool.generation.runners.speedups.int8 import Int8Linear
 from carpool.generation.runners.speedups.triton_attention import TritonBatch
 from gpu.driving import DEVICE, build_runner, generate, random_model
 
@@ -38,6 +39,21 @@ class Kernels(unittest.TestCase):
             for *sizes, window, softcap in shapes:
                 with self.subTest(dtype=dtype, sizes=sizes):
                     self.compare(dtype, *sizes, AttentionOptions(sizes[2] ** -0.5, window, softcap))
+
+    def test_int8_against_widened_weights(self):
+        torch.manual_seed(0)
+        for dtype, tolerance in TOLERANCES.items():
+            for rows, inputs, outputs in [(1, 64, 64), (19, 100, 70)]:
+                with self.subTest(dtype=dtype, rows=rows):
+                    hidden, weight, bias = (
+                        (torch.randn(*shape) / 4).to(DEVICE, dtype)
+                        for shape in ((rows, inputs), (outputs, inputs), (outputs,))
+                    )
+                    expected, got = (
+                        Int8Linear(weight, bias, with_triton)(hidden)
+                        for with_triton in (False, True)
+                    )
+                    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
 
     def compare(self, dtype, heads, kv_heads, head_size, options):
         # Each sequence's length after each pass: prompts, chunks beside decodes, then all decode.

@@ -35,7 +35,7 @@ def test_kernels_and_graphs_in_the_interpreter_with_only_torch_transformers_and_
         "machine.free_memory = lambda: 2**30; machine.resident_memory = lambda run: (0, 0);"
         "unittest.main('gpu.portable_checks')"
     )
-    assert "Ran 4 tests" in python("-c", code, TRITON_INTERPRET="1").stderr
+    assert "Ran 5 tests" in python("-c", code, TRITON_INTERPRET="1").stderr
 
 
 def test_the_kernels_compile_for_t4_a10g_and_h100(tmp_path):

@@ -25,7 +25,14 @@ from carpool_deploy.client.client import Client
 
 Answers = Generator[tuple[Record, Any], None, None]
 
-_SHAPING_ANSWERS = ("task", "dtype", "quantize", "truncate", "max_model_len", "default_max_new_tokens")
+_SHAPING_ANSWERS = (
+    "task",
+    "dtype",
+    "quantize",
+    "truncate",
+    "max_model_len",
+    "default_max_new_tokens",
+)
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pt2", "config.json", "tokenizer.json")
 _ROWS_PER_REQUEST, _BYTES_PER_REQUEST = 16, 3 * MIB
 _MOST_REQUESTS = 128

@@ -6,8 +6,8 @@ from carpool.batching.plans import Draw, Pick
 from carpool.batching.scheduler import Scheduler
 from carpool.batching.sequence import Row, Sequence
 from carpool.generation.constraints import Constraint
-from carpool.generation.rules import Rules
 from carpool.generation.lookup import Lookup
+from carpool.generation.rules import Rules
 from carpool.generation.writer import AnswerWriter
 from carpool.jobs import Answer, Job
 

@@ -14,11 +14,11 @@ from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.engine import PassReport
 from carpool.errors import BadRequest, CarpoolError, TooBig
 from carpool.generation.decoding import Decoding
-from carpool.generation.speculation import Guesses
 from carpool.generation.intake import Intake
 from carpool.generation.profile import ModelProfile
 from carpool.generation.runners.loading import load_runner
 from carpool.generation.runners.runner import Runner, RunnerLost
+from carpool.generation.speculation import Guesses
 from carpool.hardware import is_out_of_memory
 from carpool.health import Fault
 from carpool.jobs import Job

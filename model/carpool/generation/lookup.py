@@ -1,6 +1,7 @@
 """Guesses that a text will go on as it did the last time that it ended this way."""
 
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 _MATCH_LENGTHS = (3, 2)
 _LONGEST_GUESS = 11
@@ -33,7 +34,8 @@ class Lookup:
         self._indexed = len(tokens)
         starts = (self._follows.get(tuple(tokens[-length:])) for length in _MATCH_LENGTHS)
         start = next((start for start in starts if start), len(tokens))
-        self._expected = tokens[start : start + _LONGEST_GUESS + 1]
+        follows = tokens[start : start + _LONGEST_GUESS + 1]
+        self._expected = list(islice(cycle(follows), _LONGEST_GUESS + 1))  # If short, it is a loop.
         chance = self._hits / self._tries
         worthwhile = sum(chance**n > cost_per_token for n in range(1, _LONGEST_GUESS + 1))
         return self._expected[:worthwhile]

@@ -14,7 +14,6 @@ from carpool.errors import Unavailable
 from carpool.generation.runners.sampler import sample
 from carpool.health import Fault
 
-
 _IMPLIED = ("packing", "quantize")
 
 

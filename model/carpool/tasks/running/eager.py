@@ -86,7 +86,8 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     transforms: dict[str, Callable[[Any], bool]] = {}
     if task.reads_first_token_only:
         transforms["lean_layers"] = _end_on_first_token
-    settings = replace(task.settings, **dict[str, Any].fromkeys(failed, False))
+    off: dict[str, Any] = dict.fromkeys(failed, False)
+    settings = replace(task.settings, **off)
     if chosen := linears.choose(settings, model.device, model.dtype):
         transforms[chosen[0]] = partial(_swap_linears, make=chosen[1])
     for name, transform in transforms.items():

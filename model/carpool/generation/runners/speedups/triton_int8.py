@@ -1,6 +1,7 @@
 """A few rows times int8 weights, which are widened in registers and never in memory."""
 
-from typing import Any
+# mypy: ignore-errors
+# Triton takes annotations as instructions of its own.
 
 import triton
 import triton.language as tl
@@ -11,11 +12,11 @@ from carpool.generation.runners.speedups.int8 import GROUP
 CONSTANTS = {"ROWS": 16, "COLUMNS": 64, "GROUP": GROUP}
 
 
-@triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
-def int8_product(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["rows"])
+def int8_product(
     x, weights, scales, out, rows, inputs, outputs, groups,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
+):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
     within = tl.arange(0, GROUP)
@@ -34,6 +35,6 @@ def multiply(hidden: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
     rows = hidden.numel() // inputs
     out = hidden.new_empty(*hidden.shape[:-1], outputs)
     grid = triton.cdiv(rows, CONSTANTS["ROWS"]), triton.cdiv(outputs, CONSTANTS["COLUMNS"])
-    kernel: Any = int8_product[grid]
+    kernel = int8_product[grid]
     kernel(hidden.contiguous(), integers, scales, out, rows, inputs, outputs, groups, **CONSTANTS)
     return out

@@ -90,7 +90,10 @@ INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const
         }
     }
     for (int r = 0; r < ROWS; r++)
-        for (Floats& sum : sums[r]) sum *= load<float>(first + r * stride);
+        for (Floats& sum : sums[r]) {
+            sum *= load<float>(first + r * stride);
+            asm("" : "+v"(sum));  // Or only some tile sizes fuse this with the bias, and round apart.
+        }
 }
 
 template <Format format, int ROWS = TILE>

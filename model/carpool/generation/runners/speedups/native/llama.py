@@ -47,13 +47,14 @@ def applies_to(model: Any) -> bool:
 class NativeLlama:
     def __init__(self, lean: Any) -> None:
         self._lean = lean  # It owns the tensors that the structs point to.
+        self.embed = lean.embed
         self._layers = [_describe(layer) for layer in lean.layers]
         self._shape = first = self._layers[0]
         self._like_keys = torch.empty(0, first.kv_heads, first.head_size)
 
     def __call__(self, batch: PackedBatch) -> Tensor:
         lean, shape, library = self._lean, self._shape, kernels()
-        hidden = lean.embed(batch.ids)
+        hidden = self.embed(batch.ids)
         tokens, threads = len(hidden), torch.get_num_threads()
         cos, sin = (table[0].contiguous() for table in lean.rotary(hidden, batch.positions[None]))
         tiles, tables, most_scores = self._plan_attention(batch)
@@ -63,8 +64,9 @@ class NativeLlama:
         wide = torch.empty(tokens, max(shape.qkv.outputs, shape.gate_up.outputs))
         rounded = torch.empty(rounded_bytes(tokens, widest_input), dtype=torch.uint8)
         scores = torch.empty(threads, most_scores)
+        buffers = hidden, attended, narrow, wide, rounded, cos, sin, batch.slots
         step = _Pass(
-            *(t.data_ptr() for t in (hidden, attended, narrow, wide, rounded, cos, sin, batch.slots)),
+            *(tensor.data_ptr() for tensor in buffers),
             *(tokens, threads, tiles.data_ptr(), tables.data_ptr(), scores.data_ptr()),
             *(len(tiles), most_scores),
         )

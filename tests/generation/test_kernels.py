@@ -1,0 +1,114 @@
+"""The native kernels and int8 weights, against torch."""
+
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import linear
+
+import carpool
+from carpool.generation.runners import ranking
+from carpool.generation.runners.speedups import int8
+from carpool.generation.runners.speedups.native import library
+from carpool.generation.runners.speedups.native.linear import NativeLinear
+from support import tiny_models
+from support.in_process import load_service
+from support.needs import require
+from support.oracle import oracle, token_ids
+
+PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "b c" * 30]
+sizes = given(st.integers(0, 120), st.integers(1, 200), st.integers(1, 70), st.booleans())
+
+
+@pytest.fixture(autouse=True)
+def kernels():
+    require(not library.why_not(torch.float32), "g++ on Linux with AVX2")
+
+
+def operands(rows, inputs, outputs, has_bias):
+    torch.manual_seed(0)
+    bias = torch.randn(outputs) if has_bias else None
+    return torch.randn(rows, inputs), torch.randn(outputs, inputs), bias
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.float16, torch.bfloat16])
+@sizes
+def test_a_product_of_any_size_in_the_narrowest_exact_format(
+    saved_as, rows, inputs, outputs, has_bias
+):
+    hidden, weight, bias = operands(rows, inputs, outputs, has_bias)
+    scale = 2.0**40 if saved_as == torch.bfloat16 else 1  # Beyond float16's range
+    weight = weight.to(saved_as).float() * scale
+    layer = NativeLinear(weight, bias)
+    assert layer.panels.dtype == saved_as
+    expected = linear(hidden, weight, bias)
+    torch.testing.assert_close(layer(hidden), expected, atol=1e-4 * scale, rtol=1e-4)
+
+
+@sizes
+def test_both_int8_layers_agree_and_stay_near_the_full_product(rows, inputs, outputs, has_bias):
+    hidden, weight, bias = operands(rows, inputs, outputs, has_bias)
+    portable = int8.Int8Linear(weight, bias)(hidden)
+    native = NativeLinear(weight, bias, int8=True)(hidden)
+    torch.testing.assert_close(native, portable, atol=5e-3, rtol=1e-3)
+    torch.testing.assert_close(native, linear(hidden, weight, bias), atol=0.5, rtol=0)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_huge_or_nan_neighbour_changes_no_bit_of_a_row(quantised):
+    hidden, weight, bias = operands(9, 100, 40, has_bias=True)
+    hidden[3] *= 1e12
+    hidden[5, 7] = torch.nan
+    layer = NativeLinear(weight, bias, int8=quantised)
+    together = layer(hidden)
+    assert together[5].isnan().all()
+    assert all(together[row].equal(layer(hidden[row])) for row in (0, 2, 3, 4, 6, 8))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("native", [True, False])
+def test_int8_answers_are_the_same_alone_and_together(tiny, name, native):
+    service = load_service(tiny(name), quantize="int8", native_kernels=native)
+    assert "int8 weights" in service.engine.runner.traits.speedups
+    model = carpool.Model(service)
+    assert model.generate(PROMPTS) == [model.generate(prompt) for prompt in PROMPTS]
+
+
+def test_wide_heads_equal_transformers(tmp_path):
+    tiny_models.save("qwen3", tmp_path, head_dim=128, initializer_range=0.1)
+    service = load_service(str(tmp_path), max_batch_tokens=40)
+    assert "native_kernels" in service.engine.runner.traits.speedups
+    results = carpool.Model(service).generate(PROMPTS, details=True)
+    assert [token_ids(r) for r in results] == [oracle(str(tmp_path)).ids(p) for p in PROMPTS]
+
+
+def test_without_a_compiler_torchs_kernels_serve(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(library, "kernels", library.kernels.__wrapped__)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    caplog.set_level("INFO")
+    service = load_service(tiny())
+    assert "need g++" in caplog.text
+    assert "prepack_weights" in service.engine.runner.traits.speedups
+
+
+@pytest.mark.parametrize("target", library.TARGETS)
+def test_the_kernels_compile_for_each_kind_of_cpu(target):
+    flags = [*library.FLAGS, *library.TARGETS[target], "-O0", "-Wall", "-Werror"]
+    result = subprocess.run(["g++", *flags, "-c", library.SOURCE, "-o", "/dev/null"])
+    assert result.returncode == 0
+
+
+@pytest.mark.parametrize(("width", "count"), [(50, 1), (50, 7), (6400, 1), (6400, 20), (6401, 20)])
+def test_ranking_equals_torch(width, count):
+    torch.manual_seed(0)
+    scores = torch.randn(5, width)
+    scores[1, ::2] = -torch.inf
+    for (values, columns), expected in (
+        (ranking.largest(scores, count), scores.topk(count).values),
+        (ranking.sort_descending(scores), scores.sort(descending=True).values),
+    ):
+        assert values.equal(expected)
+        assert scores.gather(1, columns).equal(expected)
