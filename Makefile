@@ -6,6 +6,9 @@ PARALLEL := --numprocesses 2 --dist loadgroup
 LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
 	tests/tasks/test_batches.py
 
+# Without cached bytecode, every server that a test starts takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo serve test test-lmi lint setup lock docs gpu-check
 
 demo: .venv/.base

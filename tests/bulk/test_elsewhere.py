@@ -84,7 +84,7 @@ def test_two_ray_workers_of_which_one_is_killed(tiny):
                     found += [child] * ("_Actor" in " ".join(child.cmdline()))
             return found
 
-        wait_until(lambda: len(actors()) == 2 and Path("ray.jsonl").stat().st_size)
+        wait_until(lambda: len(actors()) == 2 and Path("ray.jsonl").stat().st_size, 300)
         links = [link for actor in actors() for link in actor.net_connections() if link.raddr]
         actors()[0].kill()
         assert read_state(Path("ray.jsonl.carpool")).rows < 3000

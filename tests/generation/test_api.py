@@ -2,6 +2,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import carpool
+from carpool.service import WINDOW_BATCHES
 from support.in_process import assert_no_leak, shared_model, shared_service
 from support.oracle import oracle
 
@@ -30,7 +31,7 @@ def test_map_reads_lazily_keeps_the_batch_full_and_keeps_order(tiny):
     expected = [oracle(tiny()).text(str(n), max_new_tokens=3) for n in range(10) if n != 2]
     assert [result["generated_text"] for result in first] == expected
     assert {result["details"]["peak_batch_size"] for result in first} == {4}
-    assert next(numbers) < 30
+    assert next(numbers) <= 10 + 4 * WINDOW_BATCHES
     assert_no_leak(service)
 
 

@@ -24,7 +24,8 @@ def random_model(model_type, dtype, **options):
 def build_runner(model, **settings):
     """A fast path that fails its self-check raises here, where serving would fall back."""
     check = SelfCheck(model, DEVICE, model.dtype)
-    return Builder(model, check, Settings(**settings), model.config.max_position_embeddings).build()
+    chosen = Settings(native_kernels=False, **settings)  # In the interpreter, they would take over.
+    return Builder(model, check, chosen, model.config.max_position_embeddings).build()
 
 
 def generate(runner, items, draw=Draw):

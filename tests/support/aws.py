@@ -61,11 +61,12 @@ class WatchedSession(boto3.Session):
 
 def inventory():
     """All that exists in moto's account."""
-    sagemaker, s3 = boto3.client("sagemaker"), boto3.client("s3")
-    scaling = boto3.client("application-autoscaling")
+    client = boto3.session.Session().client  # Not the watched one, which tests may have put there
+    sagemaker, s3 = client("sagemaker"), client("s3")
+    scaling = client("application-autoscaling")
     targets = scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"]
     configs = sagemaker.list_endpoint_configs()["EndpointConfigs"]
-    alarms = boto3.client("cloudwatch").describe_alarms()["MetricAlarms"]
+    alarms = client("cloudwatch").describe_alarms()["MetricAlarms"]
     found = {
         "endpoints": [e["EndpointName"] for e in sagemaker.list_endpoints()["Endpoints"]],
         "configs": [config["EndpointConfigName"] for config in configs],

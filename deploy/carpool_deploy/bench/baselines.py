@@ -1,15 +1,13 @@
 """What a user of plain transformers would run. Each returns the number of useful tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from carpool_deploy.bench.workloads import Item
-
-Contender = Callable[[list[Item]], int]
+from carpool_deploy.bench.workloads import Contender, Item
 
 _RESULT_SECONDS = 900
 

@@ -3,11 +3,8 @@
 from functools import partial
 
 from carpool import machine
-from carpool.api import Model
-from carpool.service import Service
-from carpool.settings import resolve
-from carpool_deploy.bench.in_process import DEFAULT_MODEL, carpool_contender
 from carpool_deploy.bench.report import Figures
+from carpool_deploy.bench.timing import bench_settings, carpool_contender, load
 from carpool_deploy.bench.workloads import Workload
 
 _PROMPT_COUNTS = (50, 500)
@@ -15,9 +12,9 @@ _SHAPE = (400, 30)
 
 
 def measure(overrides: dict[str, object]) -> Figures:
-    settings = resolve(overrides, {"model_id": DEFAULT_MODEL})
+    settings = bench_settings(overrides)
     peaks = {}
-    with Model(Service.load(settings)) as model:
+    with load(settings) as model:
         for count in _PROMPT_COUNTS:
             workload = Workload(f"{count} prompts", [_SHAPE] * count)
             _, peak = machine.resident_memory(partial(carpool_contender(model), workload.items()))

@@ -1,6 +1,7 @@
 """The five workloads. Prompts are random token ids, decoding is greedy, and EOS is ignored."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,12 +24,18 @@ class Item(NamedTuple):
     new_tokens: int
 
 
+Contender = Callable[[list[Item]], int]
+"""Returns the number of useful tokens that it made."""
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     shapes: list[tuple[int, int]]
     """Each request's prompt tokens and new tokens."""
     shared_prefix: int = 0
+    is_warmed: bool = False
+    """Whether the engine has seen the prefix before the clock starts."""
 
     @property
     def output_tokens(self) -> int:

@@ -2,10 +2,11 @@
 
 import json
 import logging
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from carpool import startup
 from carpool.errors import SetupError
 from carpool_deploy.commands.options import (
     ModelOption,
@@ -13,6 +14,10 @@ from carpool_deploy.commands.options import (
     overrides_from,
 )
 from carpool_deploy.terminal import set_up_logging
+
+
+def _instead(flag: str, subject: str) -> Any:
+    return typer.Option(f"--{flag}", help=f"Measure {subject} instead.")
 
 
 def bench(
@@ -31,15 +36,14 @@ def bench(
         float | None,
         typer.Option(min=0.001, help="With --url: Poisson arrivals a second. Unset: all at once."),
     ] = None,
-    memory: Annotated[
-        bool, typer.Option("--memory", help="Compare peak memory for 50 and 500 prompts instead.")
-    ] = False,
-    bulk: Annotated[
-        bool, typer.Option("--bulk", help="Measure carpool run at 1x and 10x the rows instead.")
-    ] = False,
-    classify: Annotated[
-        bool, typer.Option("--classify", help="Measure text classification instead.")
-    ] = False,
+    peers: Annotated[bool, _instead("peers", "OpenVINO, CTranslate2 and llama.cpp")] = False,
+    speed_ups: Annotated[bool, _instead("speed-ups", "what each speed-up is worth")] = False,
+    quality: Annotated[bool, _instead("quality", "perplexity and agreement")] = False,
+    speculation: Annotated[bool, _instead("speculation", "speculation on real prompts")] = False,
+    overheads: Annotated[bool, _instead("overheads", "sampling, planning and starting")] = False,
+    memory: Annotated[bool, _instead("memory", "peak memory for 50 and 500 prompts")] = False,
+    bulk: Annotated[bool, _instead("bulk", "carpool run at 1x and 10x the rows")] = False,
+    classify: Annotated[bool, _instead("classify", "text classification")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure output tokens per second, beside transformers or over HTTP."""
@@ -53,6 +57,13 @@ def bench(
         raise SetupError("--set cannot change a running server; leave it out with --url")
     if rate and (classify or not url):
         raise SetupError("--rate is for generation, and needs --url")
+    flags = {"peers": peers, "speed_ups": speed_ups, "quality": quality, "speculation": speculation}
+    flags |= {"overheads": overheads, "memory": memory, "bulk": bulk}
+    wanted = [
+        kind for kind, is_set in (flags | {"classify": classify and not url}).items() if is_set
+    ]
+    if len(wanted) + bool(url) > 1:
+        raise SetupError("choose one kind of benchmark; only --classify goes with --url")
     if url:
         from carpool_deploy.bench import clients, over_http
 
@@ -61,22 +72,11 @@ def bench(
             if classify
             else over_http.measure(url, model, chosen, runs, rate)
         )
-    elif classify:
-        from carpool_deploy.bench import classification
-
-        figures = classification.measure(overrides, runs)
-    elif bulk:
-        from carpool_deploy.bench import bulk as bulk_runs
-
-        figures = bulk_runs.measure(overrides, runs)
-    elif memory:
-        from carpool_deploy.bench.memory import measure
-
-        figures = measure(overrides)
     else:
-        from carpool_deploy.bench import in_process
+        startup.preload()
+        from carpool_deploy.bench.kinds import measure
 
-        figures = in_process.measure(overrides, chosen, runs, baselines)
+        figures = measure(wanted[0] if wanted else None, overrides, chosen, runs, baselines)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

@@ -31,8 +31,21 @@ struct Product {
     int64_t rounded_row_bytes() const { return 64 + 2 * GROUP * groups(); }
 };
 
+// Asks for weights before they are needed, a few bytes with each step of the arithmetic.
+struct Prefetcher {
+    const char* next;
+    int64_t bytes_per_input;
+
+    INLINE void step(int inputs) { __builtin_prefetch(next += inputs * bytes_per_input, 0, 2); }
+};
+
 template <Format format>
 constexpr int BYTES_PER_INPUT = PANEL * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2);
+
+template <Format format>
+INLINE int64_t panel_bytes(const Product& p) {
+    return (format == INT8 ? p.groups() * GROUP : p.weights.inputs) * BYTES_PER_INPUT<format>;
+}
 
 template <Format format>
 INLINE void load_columns(const char* from, Floats& left, Floats& right) {
@@ -47,12 +60,13 @@ INLINE void load_columns(const char* from, Floats& left, Floats& right) {
 }
 
 template <Format format, int ROWS>
-INLINE void sum_floats(const Product& p, int64_t row, const char* panel, Floats (&sums)[ROWS][2]) {
+INLINE void sum_floats(const Product& p, int64_t row, const char* panel, Prefetcher ahead,
+                       Floats (&sums)[ROWS][2]) {
     const int64_t inputs = p.weights.inputs;
     const float* x = p.x + row * inputs;
 #pragma GCC unroll 4
     for (int64_t k = 0; k < inputs; k++, panel += BYTES_PER_INPUT<format>) {
-        __builtin_prefetch(panel + PREFETCHED_BYTES);
+        ahead.step(1);
         Floats left, right;
         load_columns<format>(panel, left, right);
 #pragma GCC unroll 8
@@ -65,14 +79,14 @@ INLINE void sum_floats(const Product& p, int64_t row, const char* panel, Floats 
 
 template <int ROWS>
 INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const float* scales,
-                         Floats (&sums)[ROWS][2]) {
+                         Prefetcher ahead, Floats (&sums)[ROWS][2]) {
     const int64_t stride = p.rounded_row_bytes();
     const char *first = p.scratch + row * stride, *x = first + 64;
     for (int64_t group = 0; group < p.groups(); group++, scales += PANEL) {
         Ints exact[ROWS][2] = {};
 #pragma GCC unroll 2
         for (int pair = 0; pair < GROUP / 2; pair++, panel += 2 * PANEL, x += 4) {
-            __builtin_prefetch(panel + PREFETCHED_BYTES);
+            ahead.step(2);
             Ints left = widen_bytes(panel), right = widen_bytes(panel + PANEL);
 #pragma GCC unroll 8
             for (int r = 0; r < ROWS; r++) {
@@ -97,17 +111,16 @@ INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const
 }
 
 template <Format format, int ROWS = TILE>
-void multiply_tile(const Product& p, int64_t row, int64_t rows, int64_t panel) {
+void multiply_tile(const Product& p, int64_t row, int64_t rows, int64_t panel, Prefetcher ahead) {
     if constexpr (ROWS > 1)
-        if (rows < ROWS) return multiply_tile<format, ROWS - 1>(p, row, rows, panel);
+        if (rows < ROWS) return multiply_tile<format, ROWS - 1>(p, row, rows, panel, ahead);
     const Weights& w = p.weights;
     Floats sums[ROWS][2] = {};
-    if constexpr (format == INT8) {
-        const int64_t before = panel * p.groups() * PANEL;
-        sum_integers(p, row, w.panels + before * GROUP, w.scales + before, sums);
-    } else {
-        sum_floats<format>(p, row, w.panels + panel * w.inputs * BYTES_PER_INPUT<format>, sums);
-    }
+    const char* start = w.panels + panel * panel_bytes<format>(p);
+    if constexpr (format == INT8)
+        sum_integers(p, row, start, w.scales + panel * p.groups() * PANEL, ahead, sums);
+    else
+        sum_floats<format>(p, row, start, ahead, sums);
     const int64_t first = panel * PANEL, columns = std::min<int64_t>(PANEL, w.outputs - first);
 #pragma GCC unroll 8
     for (int r = 0; r < ROWS; r++) {
@@ -146,17 +159,29 @@ inline void round_rows(const Product& p) {
     }
 }
 
+// Tiles are of even size, as a small one cannot keep the multipliers busy. Each fetches its share
+// of the next panel, so that memory is read all through the arithmetic.
+template <Format format>
+void multiply_panel(const Product& p, int64_t row, int rows, int64_t panel) {
+    const int tiles = (rows + TILE - 1) / TILE, pace = (BYTES_PER_INPUT<format> + tiles - 1) / tiles;
+    const int64_t bytes = panel_bytes<format>(p);
+    const char* next = p.weights.panels + panel * bytes + (tiles > 1 ? bytes : PREFETCHED_BYTES);
+    for (int left = tiles; left; left--, next += bytes / tiles) {
+        const int own = rows / left;
+        multiply_tile<format>(p, row, own, panel, {next, pace});
+        row += own, rows -= own;
+    }
+}
+
 template <Format format>
 void multiply_as(const Product& p) {
     const int64_t row_bytes = p.weights.inputs * (format == INT8 ? 2 : 4);
     const int64_t block = TILE * std::max<int64_t>(8, CACHED_BYTES / row_bytes / TILE);
     const int64_t panels = (p.weights.outputs + PANEL - 1) / PANEL;
     for (int64_t first = 0; first < p.rows; first += block) {
-        const int64_t end = std::min(p.rows, first + block);
 #pragma omp for schedule(guided) nowait
         for (int64_t panel = 0; panel < panels; panel++)
-            for (int64_t row = first; row < end; row += TILE)
-                multiply_tile<format>(p, row, end - row, panel);
+            multiply_panel<format>(p, first, std::min(block, p.rows - first), panel);
     }
 #pragma omp barrier
 }

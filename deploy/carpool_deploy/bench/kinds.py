@@ -1,0 +1,37 @@
+"""The benchmarks that load a model themselves, by the name of their flag."""
+
+from collections.abc import Callable
+
+from carpool_deploy.bench import (
+    bulk,
+    classification,
+    in_process,
+    memory,
+    overheads,
+    real_text,
+    speed_ups,
+)
+from carpool_deploy.bench.peers import race
+from carpool_deploy.bench.report import Figures
+from carpool_deploy.bench.workloads import Workload
+
+
+def measure(
+    kind: str | None,
+    overrides: dict[str, object],
+    workloads: list[Workload],
+    runs: int,
+    with_baselines: bool,
+) -> Figures:
+    kinds: dict[str | None, Callable[[], Figures]] = {
+        None: lambda: in_process.measure(overrides, workloads, runs, with_baselines),
+        "peers": lambda: race.measure(overrides, workloads, runs),
+        "speed_ups": lambda: speed_ups.measure(overrides, workloads, runs),
+        "quality": lambda: real_text.quality(overrides),
+        "speculation": lambda: real_text.speculation(overrides, runs),
+        "overheads": lambda: overheads.measure(overrides, runs),
+        "memory": lambda: memory.measure(overrides),
+        "bulk": lambda: bulk.measure(overrides, runs),
+        "classify": lambda: classification.measure(overrides, runs),
+    }
+    return kinds[kind]()

@@ -1,0 +1,62 @@
+"""The least time that a workload could take on this CPU, by measured bandwidth and arithmetic."""
+
+import timeit
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from carpool.generation.runners.speedups.int8 import GROUP
+from carpool.generation.runners.speedups.native import library
+from carpool.generation.runners.speedups.native.linear import NativeLinear
+from carpool.machine import GIB
+from carpool_deploy.bench.workloads import Workload
+
+_SIDE = 1536
+_REPEATS = 12
+
+
+@dataclass(frozen=True)
+class Limits:
+    rates: dict[str, float]
+    layer_weights: int
+    head_weights: int
+    bytes_per_weight: float
+
+    @classmethod
+    def measure(cls, config: Any, int8: bool) -> "Limits":
+        """The best that torch or the native kernel does on large operands."""
+        square, tall = torch.ones(_SIDE, _SIDE), torch.ones(GIB // 4 // _SIDE, _SIDE)
+        reads, products = [(tall.sum, tall.nbytes)], [partial(torch.mm, square, square)]
+        if not library.why_not(torch.float32):
+            streamed = NativeLinear(tall, None)
+            reads.append((partial(streamed, square[0]), streamed.panels.nbytes))
+            products.append(partial(NativeLinear(square, None, int8), square))
+        rates = {
+            "bandwidth": max(size / _quickest(read) for read, size in reads),
+            "arithmetic": 2 * _SIDE**3 / min(map(_quickest, products)),
+        }
+        heads = config.num_attention_heads + config.num_key_value_heads
+        per_layer = config.hidden_size * (
+            2 * heads * config.head_dim + 3 * config.intermediate_size
+        )
+        head = config.hidden_size * config.vocab_size
+        return cls(rates, config.num_hidden_layers * per_layer, head, 1 + 4 / GROUP if int8 else 2)
+
+    def least_seconds(self, workload: Workload) -> tuple[str, float]:
+        """Each pass reads every weight, and each new token meets each. Attention is left out."""
+        tokens = sum(prompt + new - 1 - workload.shared_prefix for prompt, new in workload.shapes)
+        tokens += 0 if workload.is_warmed else workload.shared_prefix
+        passes = max(new for _, new in workload.shapes)
+        needs = {
+            "bandwidth": passes * (self.layer_weights + self.head_weights) * self.bytes_per_weight,
+            "arithmetic": 2
+            * (tokens * self.layer_weights + workload.output_tokens * self.head_weights),
+        }
+        bound = max(needs, key=lambda name: needs[name] / self.rates[name])
+        return bound, needs[bound] / self.rates[bound]
+
+
+def _quickest(work: Any) -> float:
+    return min(timeit.repeat(work, number=1, repeat=_REPEATS))

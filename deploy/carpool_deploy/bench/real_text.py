@@ -1,0 +1,112 @@
+"""Quality and speculation, on real text: the manual and the source that come with Python."""
+
+import inspect
+import math
+import statistics
+import textwrap
+import time
+from dataclasses import replace
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from carpool.batching.blocks import blocks_for
+from carpool.batching.plans import PackedPlan, Span
+from carpool.checkpoints.checkpoint import Checkpoint, locate
+from carpool.errors import SetupError
+from carpool.generation.runners.loading import load_runner
+from carpool.settings import Settings
+from carpool_deploy.bench.report import Figures
+from carpool_deploy.bench.timing import bench_settings, load
+
+_PASSAGES, _PASSAGE_TOKENS = 24, 256
+_ANSWER_TOKENS = 128
+
+
+def quality(overrides: dict[str, object]) -> Figures:
+    """Each precision's next-token scores beside those of plain transformers in float32."""
+    settings = bench_settings(overrides)
+    checkpoint = Checkpoint.find(settings)
+    tokenizer = AutoTokenizer.from_pretrained(locate(settings.model_id))
+    encoded = (tokenizer.encode(text, verbose=False) for text in dict.fromkeys(topics.values()))
+    passages = [ids[:_PASSAGE_TOKENS] for ids in encoded if len(ids) >= _PASSAGE_TOKENS][:_PASSAGES]
+    plain = checkpoint.model(AutoModelForCausalLM, dtype=torch.float32)
+    scorers = {
+        "transformers": lambda ids: plain(torch.tensor([ids])).logits[0],
+        "carpool": _scorer(checkpoint, settings),
+        "carpool int8": _scorer(checkpoint, replace(settings, quantize="int8")),
+    }
+    judged = {name: _judge(scorer, passages) for name, scorer in scorers.items()}
+    plain_perplexity, plain_choices = judged["transformers"]
+    rows = {
+        name: {
+            "perplexity": perplexity,
+            "perplexity_rise_%": 100 * (perplexity / plain_perplexity - 1),
+            "same_top_token_%": 100 * (choices == plain_choices).float().mean().item(),
+        }
+        for name, (perplexity, choices) in judged.items()
+    }
+    measure = f"{len(plain_choices)} tokens of Python's manual"
+    return {"model": settings.model_name, "measure": measure, "workloads": rows}
+
+
+def _scorer(checkpoint: Checkpoint, settings: Settings) -> Any:
+    runner: Any = load_runner(
+        checkpoint, replace(settings, tensor_parallel_degree=1), _PASSAGE_TOKENS
+    )
+    if not runner.traits.packed:
+        raise SetupError("--quality needs a model that runs packed")
+    blocks = list(range(blocks_for(_PASSAGE_TOKENS)))
+    return lambda ids: runner.model.logits(
+        PackedPlan([Span([token], position, blocks, True) for position, token in enumerate(ids)])
+    )
+
+
+@torch.inference_mode()
+def _judge(scorer: Any, passages: list[list[int]]) -> tuple[float, Tensor]:
+    losses, choices = [], []
+    for ids in passages:
+        logits = scorer(ids[:-1]).float().cpu()
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).item())
+        choices.append(logits.argmax(dim=-1))
+    return math.exp(statistics.mean(losses)), torch.cat(choices)
+
+
+def speculation(overrides: dict[str, object], runs: int) -> Figures:
+    """One prompt at a time, read afresh, through to the model's own end."""
+    settings = bench_settings({"prefix_caching": False, **overrides})
+    tokenizer = AutoTokenizer.from_pretrained(locate(settings.model_id))
+    rows = {}
+    with load(settings) as plain, load(replace(settings, speculation=True)) as guessing:
+        for kind, requests in _requests().items():
+            chats = [[{"role": "user", "content": request}] for request in requests]
+            prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+            turns = [[_answer(model, prompts) for model in (plain, guessing)] for _ in range(runs)]
+            off, on = (statistics.median(turn[n][0] for turn in turns) for n in (0, 1))
+            same = sum(a == b for a, b in zip(turns[0][0][1], turns[0][1][1], strict=True))
+            rows[kind] = {"off": off, "on": on, "vs_off": on / off, "changed": len(prompts) - same}
+    return {"model": settings.model_name, "workloads": rows}
+
+
+def _requests() -> dict[str, list[str]]:
+    functions = textwrap.wrap, textwrap.shorten, statistics.median, statistics.median_low
+    passages = [" ".join(topics[name].split()) for name in ("while", "if", "truth", "global")]
+    subjects = "a lighthouse", "a night train", "a lost dog", "the first snow"
+    return {
+        "edit": [
+            f"Add type annotations to this function, and repeat it whole:\n\n{inspect.getsource(f)}"
+            for f in functions
+        ],
+        "summarise": [f"Summarise this text:\n\n{passage}" for passage in passages],
+        "write": [f"Write a short story about {subject}." for subject in subjects],
+    }
+
+
+def _answer(model: Any, prompts: Any) -> tuple[float, list[str]]:
+    started = time.perf_counter()
+    results = [model.generate([p], max_new_tokens=_ANSWER_TOKENS, details=True)[0] for p in prompts]
+    rate = sum(r["details"]["generated_tokens"] for r in results) / (time.perf_counter() - started)
+    return rate, [result["generated_text"] for result in results]

@@ -1,0 +1,32 @@
+"""Draws the README's chart: carpool bench --peers --json | python docs/chart.py"""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+
+COLOURS = {"Carpool": "#1769aa", "Best peer": "#b0b7bf"}
+PANELS = {"carpool": "16 or 32 bits", "carpool int8": "int8, against peers of any precision"}
+
+figures = json.load(sys.stdin)
+race = figures["race"]
+figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), sharex=True, sharey=True)
+for panel, (ours, title) in zip(panels, PANELS.items(), strict=True):
+    rates = {
+        "Carpool": [row[ours]["rate"] for row in race.values()],
+        "Best peer": [row[row[ours]["best_peer"]]["rate"] for row in race.values()],
+    }
+    for shift, name in zip((-0.2, 0.2), rates, strict=True):
+        places = [number + shift for number in range(len(race))]
+        bars = panel.barh(places, rates[name], height=0.38, color=COLOURS[name], label=name)
+        panel.bar_label(bars, fmt="%.0f", padding=3, fontsize=8)
+    panel.set_title(title, fontsize=10)
+    panel.set_xlabel("output tokens per second")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.margins(x=0.1)
+panels[0].set_yticks(range(len(race)), list(race))
+panels[0].invert_yaxis()
+panels[0].legend(frameon=False, loc="upper right")
+figure.tight_layout()
+figure.savefig(Path(__file__).with_name("peers.png"), dpi=130)
