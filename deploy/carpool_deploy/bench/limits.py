@@ -1,6 +1,7 @@
 """The least time that a workload could take on this CPU, by measured bandwidth and arithmetic."""
 
 import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +14,8 @@ from carpool.generation.runners.speedups.native.linear import NativeLinear
 from carpool.machine import GIB
 from carpool_deploy.bench.workloads import Workload
 
-_SIDE = 1536
-_REPEATS = 12
+_SIDE = 448  # A product this small stays in the cache, and often runs undisturbed.
+_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Limits:
 
     @classmethod
     def measure(cls, config: Any, int8: bool) -> "Limits":
-        """The best that torch or the native kernel does on large operands."""
+        """The best that torch or the native kernel does."""
         square, tall = torch.ones(_SIDE, _SIDE), torch.ones(GIB // 4 // _SIDE, _SIDE)
         reads, products = [(tall.sum, tall.nbytes)], [partial(torch.mm, square, square)]
         if not library.why_not(torch.float32):
@@ -58,5 +59,8 @@ class Limits:
         return bound, needs[bound] / self.rates[bound]
 
 
-def _quickest(work: Any) -> float:
-    return min(timeit.repeat(work, number=1, repeat=_REPEATS))
+def _quickest(work: Callable[[], object]) -> float:
+    seconds: list[float] = []
+    while sum(seconds) < _SECONDS:
+        seconds.append(timeit.timeit(work, number=1))
+    return min(seconds)

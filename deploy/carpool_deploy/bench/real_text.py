@@ -78,7 +78,7 @@ def _judge(scorer: Any, passages: list[list[int]]) -> tuple[float, Tensor]:
 def speculation(overrides: dict[str, object], runs: int) -> Figures:
     """One prompt at a time, read afresh, through to the model's own end."""
     settings = bench_settings({"prefix_caching": False, **overrides})
-    tokenizer = AutoTokenizer.from_pretrained(locate(settings.model_id))
+    tokenizer: Any = AutoTokenizer.from_pretrained(locate(settings.model_id))
     rows = {}
     with load(settings) as plain, load(replace(settings, speculation=True)) as guessing:
         for kind, requests in _requests().items():

@@ -45,7 +45,8 @@ def openvino(folder: Path, precision: str) -> Generate:
 
 
 def ctranslate2(folder: Path, precision: str) -> Generate:
-    sys.modules |= dict.fromkeys(["torch", "transformers"])  # Only its converter needs them.
+    absent: dict[str, Any] = dict.fromkeys(["torch", "transformers"])
+    sys.modules.update(absent)  # Only its converter needs them, and they are slow to import.
     from ctranslate2 import Generator
 
     folder /= "ctranslate2"
