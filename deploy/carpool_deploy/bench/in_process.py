@@ -21,6 +21,11 @@ _REPEAT_BELOW_SECONDS = 25
 Opener = Callable[[], AbstractContextManager[Contender]]
 
 
+def ready(contender: Contender) -> Opener:
+    """For one that needs no setting up between turns."""
+    return lambda: nullcontext(contender)
+
+
 def measure(
     overrides: dict[str, object], workloads: list[Workload], runs: int, with_baselines: bool
 ) -> Figures:
@@ -32,7 +37,7 @@ def measure(
     vocabulary = config.get_text_config().vocab_size
     with load(settings) as model:
         ours = carpool_contender(model)
-        contenders: dict[str, Opener] = {"carpool": lambda: nullcontext(ours)}
+        contenders: dict[str, Opener] = {"carpool": ready(ours)}
         if with_baselines:
             contenders |= _baselines(checkpoint, settings)
         figures: Figures = {
@@ -86,6 +91,6 @@ def _baselines(checkpoint: Checkpoint, settings: Settings) -> dict[str, Opener]:
         checkpoint.model(AutoModelForCausalLM, dtype=dtype, device_map=device) for _ in range(2)
     )
     return {
-        "padded": lambda: nullcontext(baselines.padded_call(plain)),
+        "padded": ready(baselines.padded_call(plain)),
         "continuous": lambda: baselines.continuous_batching(paged),
     }

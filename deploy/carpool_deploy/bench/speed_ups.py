@@ -1,15 +1,14 @@
 """What each speed-up is worth: they are turned on one after another."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from carpool.checkpoints.checkpoint import Checkpoint
-from carpool_deploy.bench.in_process import Opener, median_rates
+from carpool_deploy.bench.in_process import Opener, median_rates, ready
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, carpool_contender, load
-from carpool_deploy.bench.workloads import Contender, Workload
+from carpool_deploy.bench.workloads import Workload
 
 _SWITCHES = ("packing", "prefix_caching", "lean_layers", "prepack_weights", "native_kernels")
 
@@ -26,7 +25,7 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
     with ExitStack() as stack:
         for name, changes in rungs.items():
             model = stack.enter_context(load(replace(settings, **changes)))
-            contenders[name] = partial(nullcontext[Contender], carpool_contender(model))
+            contenders[name] = ready(carpool_contender(model))
         rates = {w.name: median_rates(contenders, w, runs, vocabulary) for w in workloads}
     rows = {name: {workload: rates[workload][name] for workload in rates} for name in rungs}
     return {"model": settings.model_name, "workloads": rows}
