@@ -9,7 +9,7 @@ LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py c
 # Without cached bytecode, every server that a test starts takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-lmi lint setup lock docs gpu-check
+.PHONY: demo serve test test-lmi soak lint setup lock docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
@@ -29,10 +29,14 @@ test-lmi: $(BIN)/uv
 		hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
 	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy .venv-lmi/bin/pytest $(PARALLEL) $(LMI_TESTS)
 
+soak: .venv/.all
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
 lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 setup: .venv/.all
 

@@ -20,7 +20,9 @@ os.environ.update(
 )
 # Tests move XDG_CACHE_HOME, and the models should stay where they are.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
-for name in [name for name in os.environ if name.startswith(("OPTION_", "AWS_PROFILE"))]:
+for name in [
+    name for name in os.environ if name.startswith(("OPTION_", "AWS_PROFILE", "CARPOOL_API"))
+]:
     del os.environ[name]
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other worker has the other core.
     os.environ.update(OMP_NUM_THREADS="1", OPTION_THREADS="1")

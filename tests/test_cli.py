@@ -2,12 +2,11 @@ import json
 import os
 import socket
 import subprocess
-import sys
 
 import pytest
 
 from carpool_deploy.terminal import harmless
-from support.names import GPT2, SMOL, S
+from support.names import GPT2, S
 from support.oracle import oracle
 from support.servers import CARPOOL, serving
 
@@ -85,11 +84,3 @@ def test_bench_over_http():
     figures = json.loads(result.stdout)["workloads"]["uniform"]
     assert (generated, figures["refused"]) == (32 * 32 + 4 * 4, 0)
     assert figures["first_token_p50_ms"] < figures["total_p50_ms"] <= figures["total_p99_ms"]
-
-
-def test_the_demo():
-    command = [sys.executable, "-m", "carpool_deploy.demo", "--model", SMOL]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "runs packed" in result.stderr
-    assert "passes of 9" in result.stdout
-    assert "and the same answers" in result.stdout

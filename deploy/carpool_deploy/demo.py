@@ -11,6 +11,7 @@ import boto3
 from botocore.config import Config
 
 from carpool.errors import SetupError
+from carpool_deploy.api_key import api_key
 from carpool_deploy.local_server import LocalServer
 from carpool_deploy.terminal import harmless
 
@@ -42,7 +43,7 @@ def main() -> None:
             "sagemaker-runtime",
             endpoint_url=server.url,
             region_name="us-east-1",
-            aws_access_key_id="local",
+            aws_access_key_id=api_key() or "local",
             aws_secret_access_key="local",
             config=Config(read_timeout=600, retries={"total_max_attempts": 1}, proxies={}),
         )

@@ -9,6 +9,7 @@ import urllib.request
 from typing import Any, Self
 
 from carpool.errors import SetupError
+from carpool_deploy.api_key import key_headers
 
 
 class LocalServer:
@@ -31,7 +32,8 @@ class LocalServer:
 
     def get(self, path: str) -> Any:
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with without_proxy.open(self.url + path, timeout=10) as reply:
+        request = urllib.request.Request(self.url + path, headers=key_headers())
+        with without_proxy.open(request, timeout=10) as reply:
             return json.load(reply)
 
     def stop(self) -> None:

@@ -27,6 +27,18 @@ class BadRequest(CarpoolError):
     code = 400
 
 
+class Unauthorized(CarpoolError):
+    code = 401
+
+
+class Forbidden(CarpoolError):
+    code = 403
+
+
+class TimedOut(CarpoolError):
+    code = 408
+
+
 class TooBig(CarpoolError):
     code = 413
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class Service:
         self.settings = settings
         self._hooks = hooks
         self._admission = Admission(settings, engine.max_rows)
+        self._for_parsing = replace(settings, max_batch_inputs=engine.max_rows)
         self.monitor = Monitor(self._admission, engine)
         self._open: set[Job] = set()
         self._deadlines: dict[Job, float] = {}
@@ -39,7 +41,7 @@ class Service:
 
     @classmethod
     def load(cls, settings: Settings, bundle: Path | None = None) -> "Service":
-        from carpool.tasks.registry import load_engine  # torch takes seconds to import
+        from carpool.loading import load_engine  # torch takes seconds to import
 
         hooks = Hooks.load(bundle)
         return cls(*load_engine(settings), hooks)
@@ -53,12 +55,16 @@ class Service:
         """Unlike `busy`, false while data sets only wait for their bytes."""
         return bool(self._open)
 
+    def check_room(self, arriving: int) -> None:
+        """Refuses if not even one input would fit behind those arriving. Any thread may ask."""
+        self._admission.check_rows(1, promised=arriving)
+
     def parse(self, raw: RawRequest) -> AnyRequest:
         if not is_data_set(raw.content_type):
-            return Request(raw, self.settings, self._hooks, self.monitor.error)
+            return Request(raw, self._for_parsing, self._hooks, self.monitor.error)
         window = min(WINDOW_BATCHES * self.engine.max_rows, self._admission.max_rows // 4 or 1)
         try:  # It is let in once, with room for a window, and never refused midway.
-            data_set = DataSet(raw, self.settings, self._hooks, self.monitor.error, window)
+            data_set = DataSet(raw, self._for_parsing, self._hooks, self.monitor.error, window)
             self._admission.check_rows(data_set.rows, promised=sum(d.room for d in self.data_sets))
         except CarpoolError as error:
             self.monitor.error(error)

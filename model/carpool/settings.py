@@ -110,6 +110,9 @@ class Settings:
     max_body_mb: int = _setting(
         64, "The largest request body on the local port, in MiB.", ge=1, lt=2048
     )
+    client_timeout: float = _setting(
+        60, "Seconds that the local port waits for a caller to send or to read.", gt=0, le=86_400
+    )
     max_image_pixels: int = _setting(64_000_000, "The largest image.", ge=1)
     max_audio_seconds: float = _setting(600, "The longest audio.", gt=0, le=86_400)
 
@@ -139,7 +142,11 @@ class Settings:
     max_rolling_batch_size: int = _setting(
         32, "DJL: requests that Java lets into rolling mode. The bundle sets 640.", ge=1, le=999
     )
-    predict_timeout: int = _setting(120, "DJL: seconds that one call may take.", ge=1)
+    predict_timeout: int = _setting(
+        120,
+        "Seconds that one DJL call may take. The embedded host is unhealthy during a longer pass.",
+        ge=1,
+    )
 
     @property
     def inputs_format(self) -> ReplyFormat:

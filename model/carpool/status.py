@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from carpool.service import Service
 
-SOCKET_VARIABLE = "CARPOOL_STATUS_SOCKET"
-
 
 def read(service: "Service", topic: str, after: int = 0) -> Any:
     """Safe to call from any thread."""

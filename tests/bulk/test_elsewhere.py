@@ -12,8 +12,7 @@ from moto import mock_aws
 
 from carpool.errors import SetupError, Unavailable
 from carpool.protocol.wire import RawRequest
-from carpool_deploy import Client, delete
-from carpool_deploy.aws import account
+from carpool_deploy import Client, account, delete
 from carpool_deploy.bulk import job, places
 from carpool_deploy.bulk.dataset import Dataset, Reading
 from carpool_deploy.bulk.journal import read_state

@@ -70,6 +70,14 @@ def test_defaults_come_from_the_generation_config(tiny, tmp_path, config):
     assert token_ids(result) == oracle(folder).ids(prompt)
 
 
+def test_beam_scores_are_renormalised_if_the_config_says_so(tiny, tmp_path):
+    config = {"num_beams": 3, "suppress_tokens": list(range(4, 200))}
+    plain = with_generation_config(tiny(), tmp_path / "plain", config)
+    folder = with_generation_config(tiny(), tmp_path, config | {"renormalize_logits": True})
+    result = carpool.load(folder).generate(PROMPT, details=True)
+    assert token_ids(result) == oracle(folder).ids(PROMPT) != oracle(plain).ids(PROMPT)
+
+
 def with_generation_config(source, tmp_path, config):
     folder = shutil.copytree(source, tmp_path / "model")
     path = folder / "generation_config.json"

@@ -50,7 +50,8 @@ def test_unmodified_boto3_calls_asynchronously(server):
 
     assert json.loads(wait_until(output)) == {"generated_text": solo([S])[0]}
     assert Client(server.url).send(body.encode(), asynchronous=True) == output()
-    for wrong in ({}, {"Body": body}, {"InputLocation": "s3://somebody-elses/key"}):
+    named = {"Body": "[]", "Filename": "mine"}
+    for wrong in ({}, {"Body": body}, {"InputLocation": "s3://somebody-elses/key"}, named):
         with pytest.raises(ClientError, match="ValidationError"):
             runtime.invoke_endpoint_async(**call, **wrong)
 

@@ -1,16 +1,14 @@
 """The playground in headless Chromium. Set PLAYGROUND_SCREENSHOT to a path to keep a picture."""
 
 import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import browser_page
 from support.names import SMOL, S
-from support.needs import require
 from support.oracle import oracle
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "<img src=x onerror=alert(1)>"
 COLOURS_ON_CANVAS = """() => {
   const canvas = document.getElementById("timeline");
@@ -21,11 +19,7 @@ COLOURS_ON_CANVAS = """() => {
 
 @pytest.mark.only_on("embedded", "djl-rolling")
 def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(server):
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    require(chromium, "Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1180, "height": 640})
+    with browser_page() as page:
         fetched, problems = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", problems.append)
@@ -53,6 +47,5 @@ def test_prompts_stream_and_the_timeline_shows_who_shared_each_step(server):
         expect(answers.first).to_contain_text(MARKUP)
         expect(answers.first).to_contain_text("limit of 8192 tokens")
         assert page.locator("img").count() == 0
-        browser.close()
     assert not problems
     assert all(url.startswith(server.url) for url in fetched)

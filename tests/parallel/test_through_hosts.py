@@ -74,4 +74,4 @@ def test_no_rank_outlives_its_parent_even_if_stopped(sharded):
     ranks[0].parent().send_signal(signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, ranks)), seconds=10)
     if sharded.host != "embedded":
-        assert sharded.get("/ping").status_code == 503
+        assert sharded.process.wait(30) == 1

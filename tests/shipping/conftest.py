@@ -2,7 +2,7 @@ import pytest
 from moto import mock_aws
 from transformers import LlamaConfig
 
-from carpool_deploy.aws.account import Account
+from carpool_deploy.account import Account
 from support.aws import WatchedSession
 
 

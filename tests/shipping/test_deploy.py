@@ -9,8 +9,8 @@ import pytest
 
 from carpool.errors import SetupError
 from carpool_deploy import delete, deploy, logs, status
+from carpool_deploy.account import Account
 from carpool_deploy.aws import contract, images, observing, storage
-from carpool_deploy.aws.account import Account
 from support.aws import BUCKET, ON_MOTO, ROLE, WatchedSession, inventory
 from support.commands import carpool
 

@@ -8,7 +8,7 @@ from botocore.stub import ANY, Stubber
 
 from carpool.errors import SetupError
 from carpool_deploy import deploy
-from carpool_deploy.aws.account import Account
+from carpool_deploy.account import Account
 from carpool_deploy.aws.blueprint import plan_config, plan_model
 from carpool_deploy.aws.deployment import Deployment
 from carpool_deploy.aws.scaling import Scaling

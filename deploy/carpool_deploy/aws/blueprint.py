@@ -8,14 +8,15 @@ from pathlib import Path
 from carpool.errors import SetupError
 from carpool.machine import MIB
 from carpool.settings import Settings
+from carpool_deploy.account import Account, Json
 from carpool_deploy.aws import contract, images
-from carpool_deploy.aws.account import Account, Json
-from carpool_deploy.aws.deployment import VARIANT, Deployment, name_prefix
+from carpool_deploy.aws.deployment import VARIANT, Deployment
 from carpool_deploy.aws.dry_run import DryRun
 from carpool_deploy.aws.storage import Storage
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.bundles.contents import Contents, gather, task_of
 from carpool_deploy.bundles.properties import PATIENCE_SECONDS, jvm_pool_flag
+from carpool_deploy.names import name_prefix
 from carpool_deploy.planning.fit import choose_degree, has_gpus
 from carpool_deploy.terminal import say
 

@@ -1,16 +1,14 @@
 """What the user asks for."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from carpool.errors import SetupError, quote
+from carpool.errors import SetupError
+from carpool_deploy.names import check_name
 
 OWNER_TAG = "carpool:name"
 VARIANT = "AllTraffic"
-
-_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +71,3 @@ class Deployment:
     def aws_tags(self) -> list[dict[str, str]]:
         tags = {**self.tags, OWNER_TAG: self.name}
         return [{"Key": key, "Value": tags[key]} for key in sorted(tags)]
-
-
-def check_name(name: str) -> None:
-    if not _NAME.fullmatch(name):
-        raise SetupError(f"a name is up to 63 letters, digits and inner hyphens, not {quote(name)}")
-
-
-def name_prefix(name: str) -> str:
-    """Models and configs cannot be changed, so their names end in a hash of what they hold."""
-    return f"{name[:50].rstrip('-')}-"

@@ -3,8 +3,8 @@
 import json
 from typing import IO, Any
 
+from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws import contract
-from carpool_deploy.aws.account import Account, AwsError, Json
 from carpool_deploy.bundles.secrets import redacted
 
 _EXAMPLE_ACCOUNT = "123456789012"

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool_deploy.aws.account import Account, AwsError, Json
-from carpool_deploy.aws.deployment import OWNER_TAG, check_name
+from carpool_deploy.account import Account, AwsError, Json
+from carpool_deploy.aws.deployment import OWNER_TAG
 from carpool_deploy.aws.resources import CONFIG, MODEL, Resources, data_url
 from carpool_deploy.aws.scaling import Scaling
 from carpool_deploy.bundles.secrets import redacted
+from carpool_deploy.names import check_name
 from carpool_deploy.terminal import harmless
 
 _RECENT_STREAMS = 4

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from carpool_deploy.aws.account import Account
+from carpool_deploy.account import Account
 from carpool_deploy.aws.resources import CONFIG, MODEL, Resources, data_url
 from carpool_deploy.aws.scaling import Scaling
 from carpool_deploy.aws.storage import Storage

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from carpool.errors import SetupError
-from carpool_deploy.aws.account import Account, Json
-from carpool_deploy.aws.deployment import OWNER_TAG, check_name, name_prefix
+from carpool_deploy.account import Account, Json
+from carpool_deploy.aws.deployment import OWNER_TAG
+from carpool_deploy.names import check_name, name_prefix
 from carpool_deploy.terminal import say
 
 POLL_SECONDS = 15

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from carpool.errors import CarpoolError, SetupError
-from carpool_deploy.aws.account import Account, AwsError, Json
+from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws.blueprint import plan_config, plan_model
 from carpool_deploy.aws.deployment import Deployment
 from carpool_deploy.aws.dry_run import DryRun

@@ -1,6 +1,6 @@
 """Makes the number of instances follow the requests in flight."""
 
-from carpool_deploy.aws.account import Account, AwsError, Json
+from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws.deployment import VARIANT, Deployment
 from carpool_deploy.terminal import say
 

@@ -8,7 +8,7 @@ import wave
 from carpool.errors import CarpoolError
 from carpool.protocol.wire import JSON
 from carpool.task_names import GENERATED_TEXT_KEYS
-from carpool_deploy.aws.account import Account
+from carpool_deploy.account import Account
 from carpool_deploy.aws.dry_run import DryRun
 from carpool_deploy.client.client import Client
 from carpool_deploy.terminal import harmless, say

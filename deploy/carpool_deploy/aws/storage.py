@@ -6,7 +6,7 @@ from pathlib import Path
 
 from carpool.errors import SetupError, quote
 from carpool.machine import MIB
-from carpool_deploy.aws.account import Account, Json
+from carpool_deploy.account import Account, Json
 from carpool_deploy.bundles.contents import Contents, size_of
 from carpool_deploy.bundles.writing import open_source, write_archive
 from carpool_deploy.terminal import say

@@ -12,10 +12,10 @@ from typing import Any
 from carpool.errors import BadRequest, CarpoolError, SetupError, TooBig
 from carpool.machine import MIB
 from carpool.protocol.wire import JSON_LINES
+from carpool_deploy.account import Account, Json
 from carpool_deploy.aws import contract, images
-from carpool_deploy.aws.account import Account, Json
 from carpool_deploy.aws.blueprint import plan_model
-from carpool_deploy.aws.deployment import Deployment, name_prefix
+from carpool_deploy.aws.deployment import Deployment
 from carpool_deploy.aws.observing import last_lines
 from carpool_deploy.aws.resources import MODEL, POLL_SECONDS, Resources
 from carpool_deploy.bulk.dataset import Ask, Dataset
@@ -23,6 +23,7 @@ from carpool_deploy.bulk.places import Place
 from carpool_deploy.bulk.runners import Answers
 from carpool_deploy.bundles.properties import PATIENCE_SECONDS
 from carpool_deploy.client.bodies import encode
+from carpool_deploy.names import name_prefix
 from carpool_deploy.planning.fit import has_gpus
 from carpool_deploy.terminal import say
 

@@ -7,6 +7,7 @@ import time
 import aiohttp
 
 from carpool.errors import SetupError
+from carpool_deploy.api_key import key_headers
 from carpool_deploy.bench.report import Figures
 
 _CLIENTS = (1, 4, 16, 64)
@@ -24,7 +25,7 @@ def measure(url: str, runs: int) -> Figures:
 
 async def _drive(url: str, clients: int, requests: int) -> dict[str, float]:
     seconds: list[float] = []
-    async with aiohttp.ClientSession(raise_for_status=True) as session:
+    async with aiohttp.ClientSession(raise_for_status=True, headers=key_headers()) as session:
 
         async def client() -> None:
             for _ in range(requests // clients):

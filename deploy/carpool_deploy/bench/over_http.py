@@ -13,6 +13,7 @@ import aiohttp
 import numpy as np
 
 from carpool.errors import SetupError
+from carpool_deploy.api_key import key_headers
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.workloads import WARM_UP, Item, Workload
 
@@ -44,7 +45,9 @@ async def _measure(
     url: str, model: str | None, workloads: list[Workload], runs: int, rate: float | None
 ) -> Figures:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_REQUEST_SECONDS)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=timeout, headers=key_headers()
+    ) as session:
         is_root = not urlsplit(url).path
         if is_root and not model:
             async with session.get(f"{url}/v1/models") as reply:

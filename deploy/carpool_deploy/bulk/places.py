@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from carpool.errors import SetupError
 from carpool.machine import MIB
-from carpool_deploy.aws.account import Account, explained_aws
+from carpool_deploy.account import Account, explained_aws
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _S3_READ_BYTES = 8 * MIB

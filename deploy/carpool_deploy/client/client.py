@@ -17,12 +17,13 @@ from carpool.api import merge_parameters
 from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig
 from carpool.machine import MIB
 from carpool.protocol.wire import JSON
-from carpool_deploy.aws.account import explained_aws
-from carpool_deploy.aws.deployment import check_name
+from carpool_deploy.account import explained_aws
+from carpool_deploy.api_key import api_key as chosen_key
 from carpool_deploy.client import streams
 from carpool_deploy.client.bodies import Batch, encode
 from carpool_deploy.client.queued import LONGEST_RUN_SECONDS, Queue, Ticket
 from carpool_deploy.client.transports import POOL_SIZE, Http, SageMaker, Transport, error_from
+from carpool_deploy.names import check_name
 
 LOCAL_URL = "http://127.0.0.1:8080"
 
@@ -44,6 +45,7 @@ class Client:
         *,
         region: str | None = None,
         session: Any = None,
+        api_key: str | None = None,
         timeout: float = 600,
         max_payload_mb: float = 6,
         max_inputs: int = 256,
@@ -58,7 +60,8 @@ class Client:
         self._limits = int(max_payload_mb * MIB), max_inputs
         self._lock = threading.Lock()
         self._clients: dict[str, Any] = {}
-        self._http = Http(endpoint, timeout) if self._is_url else None
+        self._key = chosen_key(api_key)
+        self._http = Http(endpoint, timeout, self._key) if self._is_url else None
         self._queue = Queue("local" if self._is_url else endpoint, self._client, self._is_url)
         self.on_overload: Callable[[], None] = lambda: None
 
@@ -155,7 +158,7 @@ class Client:
             service.removeprefix("local-"),
             "us-east-1",
             endpoint_url=self.endpoint,
-            aws_access_key_id="local",
+            aws_access_key_id=self._key or "local",
             aws_secret_access_key="local",
             config=config.merge(Config(s3={"addressing_style": "path"}, proxies={})),
         )

@@ -10,7 +10,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from carpool.errors import CarpoolError, SetupError, Unavailable
-from carpool_deploy.aws.account import explained_aws
+from carpool_deploy.account import explained_aws
 from carpool_deploy.client.transports import error_from, explained_runtime
 
 INLINE_BYTES = 128_000

@@ -17,7 +17,8 @@ from carpool.errors import (
     Unavailable,
     UnsupportedType,
 )
-from carpool_deploy.aws.account import explained_aws
+from carpool_deploy.account import explained_aws
+from carpool_deploy.api_key import key_headers
 
 POOL_SIZE = 256
 
@@ -51,7 +52,8 @@ def error_from(status: int, body: bytes) -> CarpoolError:
 
 
 class Http:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None) -> None:
+        self._headers = key_headers(key)
         has_path = (urllib3.util.parse_url(url).path or "/") != "/"
         self._url = url if has_path else f"{url.rstrip('/')}/invocations"
         limits = urllib3.Timeout(connect=_CONNECT_SECONDS, read=timeout)
@@ -59,14 +61,14 @@ class Http:
 
     def get(self, path: str) -> bytes:
         with self._explained():
-            return self._pool.request("GET", urljoin(self._url, path)).data
+            return self._pool.request("GET", urljoin(self._url, path), headers=self._headers).data
 
     def send(self, body: bytes, content_type: str) -> bytes:
         return b"".join(self.open_stream(body, content_type))
 
     def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
         with self._explained():
-            headers = {"Content-Type": content_type}
+            headers = self._headers | {"Content-Type": content_type}
             reply = self._pool.request(
                 "POST", self._url, body=body, headers=headers, preload_content=False
             )

@@ -110,7 +110,7 @@ def transform(
     dry_run: DryRunOption = False,
 ) -> None:
     """Answer a whole data set with SageMaker Batch Transform."""
-    from carpool_deploy.aws.account import Account
+    from carpool_deploy.account import Account
     from carpool_deploy.aws.deployment import Deployment
     from carpool_deploy.aws.dry_run import DryRun
     from carpool_deploy.aws.transform import Transform

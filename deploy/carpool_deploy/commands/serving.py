@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from carpool.errors import SetupError, quote
+from carpool_deploy.api_key import VARIABLE, api_key
 from carpool_deploy.commands.options import BundleArgument, ModelOption, SetOption, overrides_from
 from carpool_deploy.terminal import set_up_logging
 
@@ -23,6 +24,9 @@ def serve(
     djl: Annotated[
         str | None,
         typer.Option(metavar="[rolling|dynamic]", help="Run under the djl-serving on PATH."),
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--api-key", help=f"Ask callers for this key. Unset: ${VARIABLE}.")
     ] = None,
     async_bucket: Annotated[
         str | None, typer.Option(help="An S3 bucket for asynchronous calls. Unset: memory.")
@@ -44,7 +48,7 @@ def serve(
         if djl
         else EmbeddedBackend(chosen, opened.folder)
     )
-    server.serve(backend, host, port, async_bucket)
+    server.serve(backend, host, port, api_key(key), async_bucket)
 
 
 def compile_shapes(

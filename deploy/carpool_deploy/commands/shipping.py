@@ -139,8 +139,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Show an endpoint's state."""
+    from carpool_deploy.account import Account
     from carpool_deploy.aws import observing
-    from carpool_deploy.aws.account import Account
 
     facts = (
         observing.status(name, region=region) if name else observing.own_endpoints(Account(region))
@@ -157,8 +157,8 @@ def logs(
     region: RegionOption = None,
 ) -> None:
     """Print an endpoint's last log lines."""
+    from carpool_deploy.account import Account
     from carpool_deploy.aws import observing
-    from carpool_deploy.aws.account import Account
 
     account = Account(region)
     more = observing.follow(account, name) if follow else ()

@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from starlette.requests import Request
@@ -12,9 +11,10 @@ from starlette.routing import Route
 from carpool.errors import BadRequest, CarpoolError, Overloaded, Unavailable
 from carpool.machine import MIB
 from carpool.protocol.wire import RawRequest, to_json
-from carpool_deploy.aws.account import Account
+from carpool_deploy.account import Account
 from carpool_deploy.client.queued import INLINE_BYTES, LOCAL_BUCKET
 from carpool_deploy.hosts.backend import Backend
+from carpool_deploy.hosts.uploads import read_body
 
 _HEADER = "X-Amzn-SageMaker-"
 _KEPT_BYTES = 512 * MIB
@@ -27,11 +27,8 @@ _NO_SUCH_KEY = "<Error><Code>NoSuchKey</Code><Message>Not there yet.</Message></
 class AsyncCalls:
     """Replies stay in memory, under the bucket `carpool-local`, unless a real bucket is named."""
 
-    def __init__(
-        self, backend: Backend, read_body: Callable[[Request], Awaitable[bytes]], bucket: str | None
-    ) -> None:
+    def __init__(self, backend: Backend, bucket: str | None) -> None:
         self._backend = backend
-        self._read_body = read_body
         self._bucket = bucket or LOCAL_BUCKET
         self._account = Account() if bucket else None
         self._objects: dict[str, bytes] = {}
@@ -46,8 +43,12 @@ class AsyncCalls:
     async def _invoke(self, request: Request) -> Response:
         headers = request.headers
         try:
+            for option in ("Filename", "S3OutputPathExtension"):
+                if _HEADER + option in headers:
+                    raise BadRequest(f"{option} is not supported: the local port names its replies")
             body = await self._payload(
-                await self._read_body(request), headers.get(f"{_HEADER}InputLocation")
+                await read_body(request, self._backend.settings),
+                headers.get(f"{_HEADER}InputLocation"),
             )
             if sum(self._open.values()) + len(body) > _KEPT_BYTES:
                 raise Overloaded("the asynchronous queue is full; retry")
@@ -127,7 +128,7 @@ class AsyncCalls:
         if request.method == "PUT":
             if not key.startswith("inputs/"):
                 raise BadRequest("only keys under inputs/ can be written")
-            self._keep(key, await self._read_body(request))
+            self._keep(key, await read_body(request, self._backend.settings))
             return Response()
         if key not in self._objects:
             return Response(_NO_SUCH_KEY, 404, media_type="application/xml")

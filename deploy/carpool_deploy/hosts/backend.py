@@ -40,6 +40,9 @@ class Backend(Protocol):
 
     def close(self) -> None: ...
 
+    def check_room(self) -> None:
+        """Raises `Overloaded` if it can tell at once that no request would be let in."""
+
     def invoke(self, raw: RawRequest) -> Parts:
         """Closing the generator early means that the caller has left."""
 

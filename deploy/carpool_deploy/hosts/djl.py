@@ -1,6 +1,7 @@
 """A thin gateway in front of DJL Serving. It passes on inference calls and nothing else."""
 
 import asyncio
+import secrets
 import socket
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from carpool import status
+from carpool import gateway, status
 from carpool.errors import Unavailable
 from carpool.protocol.wire import JSON, RawRequest, read_content_type
 from carpool.settings import Settings
@@ -30,6 +31,10 @@ class DjlGateway:
         self.settings = settings
         self._url = url
         self._session: aiohttp.ClientSession | None = None
+        self._secret = secrets.token_hex()
+
+    def check_room(self) -> None:
+        """Only the worker knows how many inputs it holds."""
 
     async def invoke(self, raw: RawRequest) -> Parts:
         read_content_type(raw.content_type)  # Java would take a form apart before Python saw it.
@@ -54,6 +59,7 @@ class DjlGateway:
         if not self._session:
             self._session = aiohttp.ClientSession(
                 self._url,
+                headers={gateway.SECRET_HEADER: self._secret},
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=aiohttp.ClientTimeout(total=None),
             )
@@ -67,7 +73,7 @@ class DjlBackend(DjlGateway):
         self.name = f"DJL, {self._djl.mode} mode"
 
     def start(self) -> None:
-        self._djl.start()
+        self._djl.start(self._secret)
         address = urlsplit(self._djl.url)
         while not self._url:  # DJL opens its port once the model has loaded.
             self._djl.check_alive()
@@ -79,6 +85,7 @@ class DjlBackend(DjlGateway):
     def run(self, keep_going: Callable[[], bool]) -> None:
         while keep_going():
             self._djl.check_alive()
+            self._djl.check_workers()
             time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:

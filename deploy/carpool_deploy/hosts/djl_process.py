@@ -10,8 +10,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 import carpool
-from carpool import status
+from carpool import gateway
 from carpool.checkpoints.checkpoint import locate
 from carpool.errors import SetupError
 from carpool.machine import MIB
@@ -47,6 +49,7 @@ class DjlProcess:
         self.mode = mode_of(self._properties)
         self._home: Path | None = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._workers: list[psutil.Process] = []
         self.url = ""
 
     @property
@@ -54,7 +57,7 @@ class DjlProcess:
         assert self._home
         return self._home / "status.sock"
 
-    def start(self) -> None:
+    def start(self, secret: str) -> None:
         self._home = home = Path(tempfile.mkdtemp(prefix="carpool-"))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.url = f"http://127.0.0.1:{probe.getsockname()[1]}"
@@ -71,7 +74,7 @@ class DjlProcess:
         self._process = subprocess.Popen(
             [self._command, "-f", str(home / "config.properties"), "-m", model],
             cwd=home,
-            env=self._environment(home),
+            env=self._environment(home) | {gateway.SECRET_VARIABLE: secret},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=die_with_parent(signal.SIGTERM),
@@ -81,6 +84,14 @@ class DjlProcess:
         if self._process and self._process.poll() is not None:
             code = self._process.returncode
             raise SetupError(f"{_COMMAND} exited with status {code}; its log above has the cause")
+
+    def check_workers(self) -> None:
+        """DJL leaves a dead worker's callers waiting until their chunk timeout, which is long."""
+        if self._process and not any(worker.is_running() for worker in self._workers):
+            children = psutil.Process(self._process.pid).children(recursive=True)
+            self._workers = list(filter(_is_worker, children))
+            if not self._workers:
+                raise SetupError("DJL's Python worker has died; the log above has the cause")
 
     def stop(self) -> None:
         if self._process:
@@ -128,5 +139,11 @@ class DjlProcess:
             "OPT_OUT_TRACKING": "true",
             # Not one thread, which the launcher would otherwise ask for.
             "NO_OMP_NUM_THREADS": "true",
-            status.SOCKET_VARIABLE: str(self.status_socket),
+            gateway.SOCKET_VARIABLE: str(self.status_socket),
         }
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any(word.endswith("djl_python_engine.py") for word in process.cmdline())
+    return False

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class EmbeddedBackend:
         # An exchange is put here when it arrives, and again if its caller leaves.
         self._inbox: queue.SimpleQueue[_Exchange] = queue.SimpleQueue()
         self._open: dict[int, _Exchange] = {}
+        self._stuck_at = float("inf")
 
     def start(self) -> None:
         startup.preload()
@@ -47,6 +49,7 @@ class EmbeddedBackend:
     def run(self, keep_going: Callable[[], bool]) -> None:
         service = self._ready()
         while keep_going():
+            self._stuck_at = time.monotonic() + self.settings.predict_timeout
             self._send(self._take_arrivals(service))
             data_sets = {data_set.caller for data_set in service.data_sets}
             self._send({job.caller for job in service.step()} | data_sets)
@@ -56,6 +59,9 @@ class EmbeddedBackend:
     def close(self) -> None:
         if self._service:
             self._service.close()
+
+    def check_room(self) -> None:
+        self._ready().check_room(self._inbox.qsize())
 
     async def invoke(self, raw: RawRequest) -> Parts:
         self._ready()
@@ -73,6 +79,8 @@ class EmbeddedBackend:
                 self._inbox.put(exchange)
 
     async def status(self, topic: str, after: int = 0) -> Any:
+        if topic == "fault" and time.monotonic() > self._stuck_at:
+            return f"a pass has run for over {self.settings.predict_timeout} s (predict_timeout)"
         return status.read(self._ready(), topic, after)
 
     async def disconnect(self) -> None:

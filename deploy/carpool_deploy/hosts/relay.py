@@ -1,40 +1,44 @@
-"""Sends a reply's parts as they come, and stops the work behind them if the caller leaves."""
+"""Sends a reply's parts as they come, and stops the work if the caller leaves or stops reading."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import logging
 from contextlib import aclosing, suppress
-from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from carpool.errors import CarpoolError
 from carpool_deploy.hosts.backend import Parts
+from carpool_deploy.hosts.uploads import Upload
+
+log = logging.getLogger(__name__)
 
 
 class Relay(Response):
     """Unlike a `StreamingResponse`, it waits for the first part before it commits to a status."""
 
-    def __init__(
-        self, parts: Parts, watch: Callable[[Receive], Coroutine[Any, Any, None]] | None = None
-    ) -> None:
-        """`watch` returns when the caller has left."""
+    def __init__(self, parts: Parts, patience: float, upload: Upload | None = None) -> None:
         self._parts = parts
-        self._watch = watch or _disconnection
+        self._patience = patience
+        self._upload = upload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send(send))
-        watching = asyncio.create_task(self._watch(receive))
+        sending = asyncio.create_task(self._send_all(send))
+        watching = asyncio.create_task(self._until_the_caller_leaves(receive))
         try:
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
         finally:
             watching.cancel()
             sending.cancel()
-            # Once a stream has begun, the only way to report a lost backend is to cut it.
-            with suppress(asyncio.CancelledError, CarpoolError):
+            with suppress(asyncio.CancelledError):
                 await sending
 
-    async def _send(self, send: Send) -> None:
+    async def _until_the_caller_leaves(self, receive: Receive) -> None:
+        if self._upload:
+            await self._upload.receive_all(receive)
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def _send_all(self, send: Send) -> None:
         has_begun = False
         async with aclosing(self._parts):
             async for part in self._parts:
@@ -45,11 +49,17 @@ class Relay(Response):
                         {"type": "http.response.start", "status": part.status, "headers": headers}
                     )
                     has_begun = True
-                await send(
-                    {"type": "http.response.body", "body": part.body, "more_body": not part.last}
-                )
+                body = {"type": "http.response.body", "body": part.body, "more_body": not part.last}
+                if not await self._is_taken(send, body):
+                    log.warning("Cutting off a caller who has stopped reading (client_timeout)")
+                    return
 
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    async def _is_taken(self, send: Send, message: Message) -> bool:
+        while True:
+            may_read_later = self._upload and self._upload.is_arriving
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._patience):
+                    await send(message)
+                return True
+            if not may_read_later:
+                return False

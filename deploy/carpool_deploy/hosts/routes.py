@@ -1,26 +1,24 @@
 """The local port's routes, the same in front of either backend."""
 
-import json
 import time
-from contextlib import aclosing
-from dataclasses import replace
 from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from carpool.errors import BadRequest, Cancelled, CarpoolError, TooBig, Unavailable
-from carpool.machine import MIB
-from carpool.protocol.openai import error_object
-from carpool.protocol.wire import JSON, RawRequest, Reply, is_data_set, to_json
-from carpool_deploy.hosts import sagemaker
+from carpool.errors import BadRequest, CarpoolError, Unavailable
+from carpool.protocol.wire import RawRequest, is_data_set
+from carpool_deploy.hosts import openapi, sagemaker
 from carpool_deploy.hosts.async_calls import AsyncCalls
-from carpool_deploy.hosts.backend import Backend, Part, Parts
-from carpool_deploy.hosts.duplex import Upload, spooled
+from carpool_deploy.hosts.backend import Parts
+from carpool_deploy.hosts.door import Door
+from carpool_deploy.hosts.errors import refusal, with_errors, with_openai_errors
 from carpool_deploy.hosts.relay import Relay
+from carpool_deploy.hosts.spool import spooled
+from carpool_deploy.hosts.uploads import Upload, read_body
 
 _SMALL_BYTES = 64 * 1024
 _PLAYGROUND = Path(__file__).with_name("playground.html")
@@ -30,8 +28,8 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def build_app(backend: Backend, async_bucket: str | None = None) -> Starlette:
-    routes = _Routes(backend)
+def build_app(door: Door, async_bucket: str | None = None) -> Starlette:
+    routes = _Routes(door)
     return Starlette(
         routes=[
             Route("/invocations", routes.invocations, methods=["POST"]),
@@ -46,11 +44,12 @@ def build_app(backend: Backend, async_bucket: str | None = None) -> Starlette:
                 routes.endpoint_stream,
                 methods=["POST"],
             ),
-            *AsyncCalls(backend, routes.read_body, async_bucket).routes,
+            *AsyncCalls(door.backend, async_bucket).routes,
             Route("/ping", routes.ping, methods=["GET", "POST"]),
             Route("/metrics", routes.metrics),
             Route("/timeline", routes.timeline),
             Route("/v1/models", routes.models),
+            Route("/openapi.json", routes.openapi),
             Route("/", routes.playground),
         ],
         exception_handlers={CarpoolError: _error_response, HTTPException: _error_response},
@@ -58,28 +57,30 @@ def build_app(backend: Backend, async_bucket: str | None = None) -> Starlette:
 
 
 class _Routes:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, door: Door) -> None:
+        self._door = door
+        self._backend = door.backend
+        self._patience = door.backend.settings.client_timeout
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
         content_type = request.headers.get("Content-Type")
         is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
         if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
-            upload = Upload()
-            parts = self._backend.invoke(RawRequest(b"", content_type, more=upload.take))
-            return Relay(spooled(_with_early_errors(parts)), upload.receive_all)
-        return Relay(await self._invoke(request, "Accept"))
+            upload = Upload(self._patience)
+            parts = self._door.invoke(RawRequest(b"", content_type, more=upload.take))
+            return Relay(with_errors(spooled(parts)), self._patience, upload)
+        return Relay(await self._invoke(request), self._patience)
 
     async def openai(self, request: Request) -> Response:
-        return Relay(_with_openai_errors(await self._invoke(request, "Accept")))
+        return Relay(with_openai_errors(await self._invoke(request)), self._patience)
 
     async def endpoint(self, request: Request) -> Response:
-        return Relay(sagemaker.invoke_endpoint(await self._invoke(request, "Accept")))
+        return Relay(sagemaker.invoke_endpoint(await self._invoke(request)), self._patience)
 
     async def endpoint_stream(self, request: Request) -> Response:
         parts = await self._invoke(request, "X-Amzn-SageMaker-Accept")
-        return Relay(sagemaker.invoke_endpoint_with_response_stream(parts))
+        return Relay(sagemaker.invoke_endpoint_with_response_stream(parts), self._patience)
 
     async def ping(self, request: Request) -> Response:
         if fault := await self._backend.status("fault"):
@@ -87,7 +88,7 @@ class _Routes:
         return JSONResponse({"status": "Healthy"})
 
     async def metrics(self, request: Request) -> Response:
-        text = await self._backend.status("metrics")
+        text = await self._backend.status("metrics") + self._door.metrics()
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
     async def timeline(self, request: Request) -> Response:
@@ -105,60 +106,24 @@ class _Routes:
         headers = {"Content-Security-Policy": _PLAYGROUND_POLICY}
         return HTMLResponse(_PLAYGROUND.read_bytes(), headers=headers)
 
-    async def _invoke(self, request: Request, accept_header: str) -> Parts:
+    async def openapi(self, request: Request) -> Response:
+        return JSONResponse(openapi.document())
+
+    async def _invoke(self, request: Request, accept_header: str = "Accept") -> Parts:
         try:
-            body = await self.read_body(request)
+            self._door.check_room()
+            body = await read_body(request, self._backend.settings)
         except CarpoolError as error:
-            return _refusal(error)
+            return refusal(error)
         headers = request.headers
         raw = RawRequest(body, headers.get("Content-Type"), headers.get(accept_header))
-        return _with_early_errors(self._backend.invoke(raw))
-
-    async def read_body(self, request: Request) -> bytes:
-        limit_mb = self._backend.settings.max_body_mb
-        body = bytearray()
-        try:
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit_mb * MIB:
-                    raise TooBig(f"the body is over {limit_mb} MiB (max_body_mb); send it in parts")
-        except ClientDisconnect:
-            raise Cancelled("the upload was cut off") from None
-        return bytes(body)
-
-
-async def _refusal(error: CarpoolError) -> Parts:
-    yield Part.of(Reply.refusal(error))
-
-
-async def _with_early_errors(parts: Parts) -> Parts:
-    """An error raised before the first part becomes the reply."""
-    async with aclosing(parts):
-        try:
-            yield await anext(parts)
-        except CarpoolError as error:
-            yield Part.of(Reply.refusal(error))
-            return
-        async for part in parts:
-            yield part
-
-
-async def _with_openai_errors(parts: Parts) -> Parts:
-    """DJL's rolling mode writes errors flat, and OpenAI's client would drop their text."""
-    async with aclosing(parts):
-        async for part in parts:
-            if part.status >= 400 and part.headers.get("Content-Type") == JSON:
-                match json.loads(part.body):
-                    case {"error": str() as message} | {"message": str() as message}:
-                        part = replace(
-                            part, body=to_json(error_object(message, part.status)).encode()
-                        )
-            yield part
+        return with_errors(self._door.invoke(raw))
 
 
 def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}; send requests as POST /invocations"
-        return JSONResponse({"error": message, "code": error.status_code}, error.status_code)
+        body = {"error": message, "code": error.status_code}
+        return JSONResponse(body, error.status_code, error.headers)
     assert isinstance(error, CarpoolError)
     return JSONResponse(error.as_json(), error.code)

@@ -4,7 +4,6 @@ import struct
 import zlib
 from contextlib import aclosing
 
-from carpool.errors import CarpoolError
 from carpool.protocol.wire import JSON, Reply, to_json
 from carpool_deploy.hosts.backend import Part, Parts
 
@@ -36,14 +35,10 @@ async def invoke_endpoint_with_response_stream(parts: Parts) -> Parts:
         }
         # Never the last part: boto3 reads events as they come only from a chunked reply.
         yield Part(200, headers, payload_event(head.body), last=False)
-        ending = b""
-        try:
-            async for part in parts:
-                if part.body:
-                    yield Part(200, headers, payload_event(part.body), last=False)
-        except CarpoolError as error:
-            ending = _stream_error_event(error)
-        yield Part(200, headers, ending, last=True)
+        async for part in parts:
+            if part.body:
+                yield Part(200, headers, payload_event(part.body), last=False)
+        yield Part(200, headers, b"", last=True)
 
 
 def payload_event(payload: bytes) -> bytes:
@@ -52,19 +47,6 @@ def payload_event(payload: bytes) -> bytes:
         ":content-type": "application/octet-stream",
         ":message-type": "event",
     }
-    return _event(headers, payload)
-
-
-def _stream_error_event(error: CarpoolError) -> bytes:
-    headers = {
-        ":exception-type": "ModelStreamError",
-        ":content-type": JSON,
-        ":message-type": "exception",
-    }
-    return _event(headers, to_json({"Message": str(error), "ErrorCode": "StreamBroken"}).encode())
-
-
-def _event(headers: dict[str, str], payload: bytes) -> bytes:
     encoded = b"".join(
         struct.pack(
             f">B{len(name)}sBH{len(value)}s",

@@ -5,12 +5,16 @@ import logging
 import signal
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from carpool.errors import SetupError
+from carpool_deploy.api_key import VARIABLE
+from carpool_deploy.hosts.access import Access, is_local
 from carpool_deploy.hosts.backend import Backend
+from carpool_deploy.hosts.door import Door
 from carpool_deploy.hosts.routes import build_app
 
 log = logging.getLogger(__name__)
@@ -21,35 +25,25 @@ _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 
 
-def serve(backend: Backend, host: str, port: int, async_bucket: str | None = None) -> None:
-    config = uvicorn.Config(
-        build_app(backend, async_bucket),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=1,
-    )
-    http = uvicorn.Server(config)
+def serve(
+    backend: Backend, host: str, port: int, key: str | None, async_bucket: str | None
+) -> None:
     listener = _listen(host, port)
+    address = listener.getsockname()[0]
+    warn_if_open(address, key)
+    door = Door(backend)
+    http = _Http(Access(build_app(door, async_bucket), key, is_local(address)), door, listener)
     is_loading = True
 
-    async def run_http() -> None:
-        await http.serve([listener])
-        await backend.disconnect()
-
     def stop(number: int, frame: object) -> None:
-        http.force_exit = http.should_exit  # A second signal does not wait.
-        config.timeout_graceful_shutdown = _DRAIN_SECONDS[signal.Signals(number)]
-        http.should_exit = True
-        if is_loading and not http.force_exit:
+        is_first = not http.is_stopping
+        http.stop(_DRAIN_SECONDS[signal.Signals(number)] if is_first else 0)
+        if is_loading and is_first:
             raise KeyboardInterrupt
 
-    thread = threading.Thread(target=lambda: asyncio.run(run_http()), name="http", daemon=True)
     for number in _DRAIN_SECONDS:
         signal.signal(number, stop)
-    logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
-    thread.start()  # Until the model has loaded, every route answers 503.
+    http.start()  # Until the model has loaded, every route answers 503.
     with closing(backend):
         try:
             backend.start()
@@ -57,11 +51,52 @@ def serve(backend: Backend, host: str, port: int, async_bucket: str | None = Non
             shown = f"[{host}]" if ":" in host else host
             url = f"http://{shown}:{listener.getsockname()[1]}"
             log.info("Serving %s (%s) at %s", backend.settings.model_name, backend.name, url)
-            backend.run(keep_going=thread.is_alive)
+            backend.run(keep_going=http.is_alive)
         finally:
             is_loading = False
-            http.should_exit = True
-            thread.join()
+            http.stop(0)
+            http.join()
+
+
+def warn_if_open(address: str, key: str | None) -> None:
+    if not key and not is_local(address):
+        log.warning("Anyone who can reach %s may use this server; set %s", address, VARIABLE)
+
+
+class _Http(threading.Thread):
+    def __init__(self, app: ASGIApp, door: Door, listener: socket.socket) -> None:
+        super().__init__(name="http", daemon=True)
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
+        self._server, self._door, self._listener = uvicorn.Server(config), door, listener
+        self._loop = asyncio.new_event_loop()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._server.should_exit
+
+    def run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._server.serve([self._listener]))
+            runner.run(self._door.backend.disconnect())
+
+    def stop(self, drain_seconds: int) -> None:
+        """Requests that are still open after that get an error, and a moment to be sent it."""
+        self._server.config.timeout_graceful_shutdown = drain_seconds + 1
+        self._server.should_exit = True
+        with suppress(RuntimeError):  # The loop has already closed.
+            self._loop.call_soon_threadsafe(self._drain, drain_seconds)
+
+    def _drain(self, seconds: int) -> None:
+        self._door.close_in(seconds)
+        self._loop.call_later(seconds + 1, setattr, self._server, "force_exit", True)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -27,9 +27,7 @@ class Admission:
 
     def check_rows(self, rows: int, promised: int = 0) -> None:
         _check(rows, self._open_rows + promised, self.max_rows, "inputs", "max_queued_inputs")
-        _check(
-            1, len(self._open_by_caller), self._settings.max_requests, "requests", "max_requests"
-        )
+        check_requests(len(self._open_by_caller), self._settings)
 
     def check_size(self, tokens: int) -> None:
         """Whether a request with this many tokens could be let in, even to an idle server."""
@@ -56,6 +54,10 @@ class Admission:
         self._open_by_caller[job.caller] -= 1
         if not self._open_by_caller[job.caller]:
             del self._open_by_caller[job.caller]
+
+
+def check_requests(already_open: int, settings: Settings) -> None:
+    _check(1, already_open, settings.max_requests, "requests", "max_requests")
 
 
 def _check(asked: int, taken: int, limit: int, unit: str, setting: str) -> None:

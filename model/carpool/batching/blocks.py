@@ -97,5 +97,7 @@ class BlockPool:
         keys = row.block_keys
         for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
             tokens = array("i", row.tokens[start : start + BLOCK_SIZE]).tobytes()
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens).digest())
+            # Another hash for the salt, so that no salt can stand in for a prefix.
+            before = keys[-1] if keys else hashlib.blake2s(row.salt.encode()).digest()
+            keys.append(hashlib.sha256(before + tokens).digest())
         return keys[:count]

@@ -65,6 +65,8 @@ class Draw:
     forced: tuple[int, ...] = ()
     candidates: int = 1
     """More than one for a beam, whose scores are log-probabilities."""
+    renormalises: bool = False
+    """Whether a beam's scores sum to one again after penalties and filters."""
     with_logprob: bool = False
     alternatives: int = 0
 

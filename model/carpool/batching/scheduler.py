@@ -164,4 +164,4 @@ class Scheduler(ABC):
 
 def copy_rows(sequence: Sequence, parents: list[int]) -> list[Row]:
     rows = [sequence.rows[parent] for parent in parents]
-    return [Row(list(row.tokens), list(row.blocks), list(row.block_keys)) for row in rows]
+    return [Row(list(row.tokens), list(row.blocks), list(row.block_keys), row.salt) for row in rows]

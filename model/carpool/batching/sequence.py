@@ -9,6 +9,8 @@ class Row:
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     """Names for the contents of this row's full blocks, worked out as they are needed."""
+    salt: str = ""
+    """Only rows with the same salt share blocks."""
 
 
 @dataclass(eq=False)

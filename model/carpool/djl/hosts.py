@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from djl_python import Input, Output
 
-from carpool.errors import TooBig, Unavailable
+from carpool import gateway
+from carpool.errors import Forbidden, TooBig, Unavailable
 from carpool.jobs import Job
-from carpool.protocol.request import AnyRequest
+from carpool.protocol.request import AnyRequest, Refused
 from carpool.protocol.wire import JSON, RawRequest, Reply
 from carpool.service import Service
 
@@ -39,6 +40,10 @@ class Host(ABC):
     def output(self, replies: list[Reply]) -> Output: ...
 
     def _read(self, item: Input) -> AnyRequest:
+        if gateway.bypassed(item.get_property(gateway.SECRET_HEADER)):
+            return Refused(
+                Forbidden("this port is private; call the one that carpool serve printed")
+            )
         body = item.get_content().get("data") or b""
         headers = item.get_property("Content-Type"), item.get_property("Accept")
         return self._service.parse(RawRequest(bytes(body), *headers))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from carpool import machine, startup, status
+from carpool import gateway, machine, startup, status
 from carpool.checkpoints.checkpoint import has_model
 from carpool.djl.hosts import DynamicHost, Host, RollingHost
 from carpool.errors import SetupError
@@ -54,7 +54,7 @@ def start(properties: Mapping[str, object]) -> Host | None:
     service = Service.load(settings, bundle)
     threading.Thread(target=_exit_on_final_fault, args=[service], daemon=True).start()
     service.monitor.on_summary = _print_metrics
-    if path := os.environ.get(status.SOCKET_VARIABLE):
+    if path := os.environ.get(gateway.SOCKET_VARIABLE):
         status.serve(service, path)
     if is_rolling:
         log.info("Rolling mode: up to %d open requests", settings.max_requests)

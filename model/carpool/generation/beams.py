@@ -30,6 +30,7 @@ class BeamSearch(Decoding):
         draws = [self._rules.draw(row.tokens, n) for n, row in enumerate(self.sequence.rows)]
         for draw in draws:
             draw.candidates = self._candidates
+            draw.renormalises = bool(self._rules.profile.defaults.get("renormalize_logits"))
         return draws
 
     def advance(self, picks: list[list[Pick]], scheduler: Scheduler) -> bool:

@@ -17,9 +17,8 @@ class Decoding(ABC):
         self.job = job
         self._rules = rules
         max_length = len(rules.start) + rules.max_new
-        self.sequence = Sequence(
-            job.caller, [Row(list(rules.start))], max_length, width, rules.source
-        )
+        row = Row(list(rules.start), salt=job.parameters.cache_salt)
+        self.sequence = Sequence(job.caller, [row], max_length, width, rules.source)
 
     @abstractmethod
     def draws(self) -> list[Draw]:

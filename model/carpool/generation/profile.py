@@ -20,14 +20,20 @@ _PLAUSIBLE_LIMIT = 10**7
 
 # Generation config entries that change the text and that Carpool does not apply, when neutral.
 _NOT_APPLIED: dict[str, object] = {
+    "dola_layers": None,
     "encoder_repetition_penalty": 1.0,
     "epsilon_cutoff": 0.0,
     "eta_cutoff": 0.0,
     "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
     "guidance_scale": 1.0,
+    "max_time": None,
     "num_beam_groups": 1,
+    "num_return_sequences": 1,
     "penalty_alpha": 0.0,
     "sequence_bias": None,
+    "stop_strings": None,
+    "token_healing": False,
     "top_h": None,
     "watermarking_config": None,
 }

@@ -59,7 +59,7 @@ class Message(Fields):
 
 
 class ChatBody(OpenAiBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=10_000)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     tools: list[Tool] = Field([], max_length=128)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from carpool.errors import BadRequest, CarpoolError
+from carpool.errors import BadRequest, CarpoolError, TimedOut
 from carpool.jobs import Job
 from carpool.machine import MIB
 from carpool.protocol.hooks import Hooks
@@ -131,8 +131,12 @@ class DataSet:
         """Yields `None` while the next bytes have yet to arrive."""
         for start in range(0, len(raw.body), _PIECE_BYTES):
             yield from self._records(raw.body[start : start + _PIECE_BYTES])
-        while raw.more and (piece := raw.more()) != b"":
-            yield from [None] if piece is None else self._records(piece)
+        try:
+            while raw.more and (piece := raw.more()) != b"":
+                yield from [None] if piece is None else self._records(piece)
+        except TimedOut as stall:
+            yield self._lines.next_number, stall
+            return
         yield from self._records(b"")
         if self._rows:
             yield from self._from_rows(self._rows.feed(None))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from carpool.errors import CarpoolError
 from carpool.jobs import Job
-from carpool.protocol.wire import EVENT_STREAM, JSON_LINES, to_json
+from carpool.protocol.wire import JSON_LINES, frame
 
 
 class Dialect(ABC):
@@ -36,5 +36,4 @@ class Dialect(ABC):
         return error.as_json()
 
     def frame(self, chunk: object) -> str:
-        line = to_json(chunk)
-        return f"data: {line}\n\n" if self.stream_type == EVENT_STREAM else f"{line}\n"
+        return frame(chunk, self.stream_type)

@@ -43,6 +43,7 @@ class Parameters(Fields):
     min_length: Length | None = None
     truncate: bool | int | None = None
     deadline_ms: float | None = Field(None, gt=0)
+    cache_salt: str = Field("", max_length=1024)
 
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0, le=1000)

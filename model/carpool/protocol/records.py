@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from carpool.errors import BadRequest, CarpoolError, TooBig, UnsupportedType, quote
+from carpool.errors import BadRequest, CarpoolError, TooBig
 from carpool.machine import MIB
+from carpool.protocol.wire import check_charset
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _UNDECODED = "\udfff"  # No valid text decodes to half a surrogate pair.
@@ -33,16 +34,17 @@ class Row(NamedTuple):
 class Lines:
     def __init__(self, charset: str | None, longest: int, hint: str) -> None:
         """`hint` says how to name another charset."""
-        try:
-            "".encode(charset or "utf-8"), b"0".decode(charset or "utf-8", "carpool-mark")
-        except (LookupError, ValueError):
-            raise UnsupportedType(f"charset {quote(charset)} is not supported; use utf-8") from None
+        check_charset(charset or "utf-8")
         self._charset, self._longest, self._hint = charset, longest, hint
         self._decoder: codecs.IncrementalDecoder | None = None
         self._head = b""
         self._held = ""
         self._pieces: list[str] = []
         self._length = self._number = 0
+
+    @property
+    def next_number(self) -> int:
+        return self._number + 1
 
     def feed(self, data: bytes) -> Iterator[Line]:
         """Empty `data` is the end."""

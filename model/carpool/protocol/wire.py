@@ -3,10 +3,11 @@
 import codecs
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 
-from carpool.errors import BadRequest, CarpoolError, Overloaded, UnsupportedType, quote
+from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig, UnsupportedType, quote
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -17,6 +18,9 @@ _DATA_SET_TYPES = (JSON_LINES, "application/jsonl", "application/x-ndjson", CSV)
 _BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-stream")
 _RETRY_AFTER_SECONDS = 1
 _MAX_JSON_DEPTH = 64
+_MAX_JSON_MARKS = 4_000_000
+# Python offers these as charsets. No file is saved in them, and some take quadratic time.
+_NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
 # Clients split streams on these as well as on "\n".
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
@@ -66,6 +70,11 @@ def to_json(value: object) -> str:
     return text.translate(_LINE_BREAKS).encode(errors="backslashreplace").decode()
 
 
+def frame(chunk: object, stream_type: str) -> str:
+    line = to_json(chunk)
+    return f"data: {line}\n\n" if stream_type == EVENT_STREAM else f"{line}\n"
+
+
 def read_content_type(content_type: str | None) -> tuple[str, str | None]:
     """The media type and charset, if the type is one that Carpool reads."""
     header = Message()
@@ -98,6 +107,9 @@ def decode_body(raw: RawRequest) -> object:
         return {"inputs": text}
     if not text.strip():
         raise BadRequest('the body is empty; send {"inputs": "your prompt"}')
+    # Each value needs one of these, and takes twenty times the memory once it is parsed.
+    if sum(map(text.count, ",[{")) > _MAX_JSON_MARKS:
+        raise TooBig(f"the body has over {_MAX_JSON_MARKS} commas and brackets; send it in parts")
     try:
         body = json.loads(text)
     except RecursionError:
@@ -108,12 +120,21 @@ def decode_body(raw: RawRequest) -> object:
     return body
 
 
+def check_charset(charset: str) -> None:
+    with suppress(LookupError, ValueError):
+        "".encode(charset), b"0".decode(charset, "ignore")
+        if codecs.lookup(charset).name not in _NOT_CHARSETS:
+            return
+    raise UnsupportedType(f"charset {quote(charset)} is not supported; use utf-8")
+
+
 def decode_text(body: bytes, charset: str | None = None) -> str:
     # A byte-order mark outranks the header: editors add one, and senders rarely know.
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         charset = "utf-16"
     elif body.startswith(codecs.BOM_UTF8) or not charset:
         charset = "utf-8"
+    check_charset(charset)
     try:
         return body.decode(charset).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -121,8 +142,6 @@ def decode_text(body: bytes, charset: str | None = None) -> str:
             f"the body is not valid {charset} at byte {error.start}; "
             "name its charset in Content-Type"
         ) from None
-    except (LookupError, ValueError):
-        raise UnsupportedType(f"charset {quote(charset)} is not supported; use utf-8") from None
 
 
 def _check_depth(body: object) -> None:

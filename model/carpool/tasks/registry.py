@@ -1,16 +1,13 @@
-"""Works out a model's task, and starts the engine for it."""
+"""Works out a model's task, and loads it."""
 
 import re
-from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.engine import Engine
 from carpool.errors import SetupError, unknown
 from carpool.settings import Settings
 from carpool.task_names import EMBEDDING, GENERATED_TEXT_KEYS, GENERATION
-from carpool.tasks.engine import OnePassEngine
 from carpool.tasks.task import Task
 
 # Imported on demand, since each brings its own libraries.
@@ -45,19 +42,6 @@ _BY_ARCHITECTURE = {
     r"ForDepthEstimation$": "depth-estimation",
     r"^(Marian|M2M100)": "translation",
 }
-
-
-def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
-    """The engine, and the settings with the task filled in."""
-    checkpoint = Checkpoint.find(settings)
-    settings = replace(settings, task=task_name(checkpoint, settings))
-    if settings.task not in GENERATED_TEXT_KEYS:
-        return OnePassEngine(load_task(checkpoint, settings), settings), settings
-    from carpool.generation.engine import GenerationEngine
-
-    if settings.shapes:
-        raise SetupError(f"shapes is for models that answer in one pass, not for {settings.task}")
-    return GenerationEngine.load(checkpoint, settings), settings
 
 
 def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:

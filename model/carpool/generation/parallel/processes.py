@@ -12,14 +12,14 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import carpool
+from carpool import startup
 from carpool.processes import die_with_parent
 
 # How long the others get to finish or fail too, once one rank has failed.
 _GRACE_SECONDS = 3
 _MPI_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
 
-_PYTHON = (sys.executable, "-P", "-m", "carpool.startup")
+_PYTHON = (sys.executable, "-P", "-m", startup.__name__)
 
 
 class RanksBroken(Exception):
@@ -86,7 +86,7 @@ class RankProcesses:
 def _environment(rank: int, degree: int, threads: int) -> dict[str, str]:
     # Under DJL's MPI mode, a rank must not take its parent's place in that world for its own.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
-    search_path = [str(Path(carpool.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    search_path = [str(Path(startup.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     return inherited | {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),

@@ -35,10 +35,8 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
         groups.setdefault(_work_for(draw.sampling), []).append(row)
     for work, rows in groups.items():
         own = slice(None) if len(groups) == 1 else upload(rows, scores.device)
-        if work != "greedy":
-            ranked = _draw(scores[own], [draws[row] for row in rows], count)
-        else:
-            ranked = _greedy(scores[own], count)
+        choose = _greedy if work == "greedy" else _draw
+        ranked = choose(scores[own], [draws[row] for row in rows], count)
         table[own, : ranked.shape[1], :3] = ranked
 
     columns = [is_finite[:, None].float(), table.flatten(1)]
@@ -111,8 +109,15 @@ def _adjust(scores: Tensor, draws: list[Draw]) -> Tensor:
     return scores
 
 
-def _greedy(scores: Tensor, count: int) -> Tensor:
-    values, tokens = largest(scores, count)
+def _renormalise(scores: Tensor, draws: list[Draw]) -> Tensor:
+    for row, draw in enumerate(draws):
+        if draw.renormalises:
+            scores[row] = scores[row].log_softmax(dim=-1)
+    return scores
+
+
+def _greedy(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
+    values, tokens = largest(_renormalise(scores, draws), count)
     return torch.stack([tokens.float(), values, values], dim=-1)
 
 
@@ -121,7 +126,7 @@ def _draw(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
     settings = [draw.sampling for draw in draws if draw.sampling]
     scores, tokens = filtered_scores(scores, settings)
     keys = upload([draw.noise_key for draw in draws], scores.device)
-    noisy = scores + gumbel_noise(keys, tokens)
+    noisy = _renormalise(scores, draws) + gumbel_noise(keys, tokens)
     values, columns = largest(noisy, min(count, noisy.shape[1]))
     chosen = tokens.gather(1, columns).float()
     return torch.stack([chosen, scores.gather(1, columns), values], dim=-1)

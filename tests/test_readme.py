@@ -1,0 +1,80 @@
+"""The README's commands as they stand, but for the port and a smaller model.
+
+CI itself runs `make test` from a fresh clone, and test_packaging.py covers `pip install`.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.names import ROOT, SMOL, S
+from support.oracle import oracle
+from support.servers import Server, free_port, path_with_djl
+
+README = (ROOT / "README.md").read_text()
+BLOCKS = re.findall(r"```(\w+)\n(.*?)```", README, re.DOTALL)
+COMMANDS = [
+    line.partition("  #")[0].strip()
+    for language, text in BLOCKS
+    if language == "sh"
+    for line in text.replace("\\\n", " ").splitlines()
+]
+COVERED = ("make demo", "make test", "make serve", "curl", "carpool serve", "carpool generate")
+COVERED += ("carpool run", "carpool deploy")
+
+
+@pytest.fixture
+def env(tiny):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{path_with_djl()}"
+    return os.environ | {"OPTION_MODEL_ID": tiny(), "PATH": path}
+
+
+def command(start, env):
+    (found,) = [line for line in COMMANDS if line.startswith(start)]
+    return re.sub(r"--model \S+", f"--model {env['OPTION_MODEL_ID']}", found)
+
+
+def shell(line, env, folder=ROOT):
+    return subprocess.check_output(line, shell=True, env=env, cwd=folder, text=True)
+
+
+def test_no_command_is_left_out():
+    assert [line for line in COMMANDS if not line.startswith(COVERED)] == []
+
+
+def test_make_demo(env):
+    output = shell(command("make demo", env) + " 2>&1", env | {"OPTION_MODEL_ID": SMOL})
+    for evidence in ("runs packed", "passes of 9", "and the same answers"):
+        assert evidence in output
+
+
+@pytest.mark.parametrize(
+    ("start", "port_flag"), [("make serve", "ARGS=--port={}"), ("carpool serve", "--port={}")]
+)
+def test_a_server_with_curl_and_boto3(env, tiny, start, port_flag):
+    port = str(free_port())
+    line = f"exec {command(start, env)} {port_flag.format(port)}"
+    server = Server(["sh", "-c", line], "embedded", env, cwd=ROOT)
+    try:
+        server.wait_until_ready()
+        first, _ = json.loads(shell(command("curl", env).replace("8080", port), env))
+        (script,) = [text.replace("8080", port) for kind, text in BLOCKS if kind == "python"]
+        printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    finally:
+        server.stop(signal.SIGTERM)  # make passes no other signal on.
+    assert first["generated_text"] == oracle(tiny()).text(S, max_new_tokens=20)
+    assert repr(oracle(tiny()).text("Yo")) in printed
+
+
+def test_generate_run_and_deploy(env, tmp_path):
+    assert shell(command("carpool generate", env), env, tmp_path).strip()
+    (tmp_path / "prompts.csv").write_text("inputs\na\nb\n")
+    shell(command("carpool run", env), env, tmp_path)
+    assert "generated_text" in (tmp_path / "answers.csv").read_text()
+    assert "create_endpoint" in shell(command("carpool deploy", env) + " --dry-run", env, tmp_path)

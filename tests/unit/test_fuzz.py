@@ -1,0 +1,92 @@
+"""Carpool's own parsers on arbitrary input: a result or their own error, and never a crash."""
+
+import json
+from contextlib import suppress
+from encodings.aliases import aliases
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from carpool.batching.shapes import parse_shapes
+from carpool.errors import CarpoolError
+from carpool.protocol.data_sets import DataSet
+from carpool.protocol.hooks import Hooks
+from carpool.protocol.request import Request
+from carpool.protocol.tool_calls import Tool, ToolCallReader
+from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest
+from carpool.settings import Settings
+from carpool_deploy.bulk.json_items import json_items
+from carpool_deploy.client import streams
+
+MARKS = ['"', ",", "\r", "\n", "[", "]", "{", "}", ":", "\\", "\0", " ", "1", "e", "a", "\ufeff"]
+WORDS = ['"inputs"', '{"index":', '"error"', '{"code":', "null", "NaN", "9" * 5000, "\\ud800"]
+WORDS += ["<tool_call>", "</tool_call>", '{"name": "f", "arguments": {}}', "data:", "inputs"]
+TEXT = st.lists(st.sampled_from(MARKS + WORDS) | st.text(max_size=2), max_size=12).map("".join)
+BYTES = st.binary(max_size=20) | st.builds(str.encode, TEXT, st.sampled_from(["utf-8", "utf-16"]))
+CHARSETS = st.sampled_from(["", "punycode", "idna", "undefined", *sorted({*aliases.values()})])
+PARAMETERS = (
+    st.builds("; charset={}".format, CHARSETS) | st.just("") | TEXT.map("; charset*=".__add__)
+)
+SETTINGS = Settings(task="text-generation")
+
+many = settings(max_examples=500)
+
+
+@many
+@given(BYTES, st.sampled_from([JSON, "text/plain", "image/png", "x"]), PARAMETERS)
+def test_a_body(body, media_type, parameters):
+    request = Request(RawRequest(body, media_type + parameters), SETTINGS, Hooks())
+    reply = request.reply(request.jobs)
+    assert reply.status in (200, 400, 415)
+    assert reply.status == 200 or json.loads(reply.body.encode())["error"].isprintable()
+
+
+@many
+@given(st.lists(BYTES.filter(bool), max_size=4), st.sampled_from([CSV, JSON_LINES]), PARAMETERS)
+def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameters):
+    def read(body, more=None):
+        raw = RawRequest(body, media_type + parameters, more=more)
+        errors = []
+        try:
+            data_set = DataSet(raw, SETTINGS, Hooks(), errors.append, window=1000)
+        except CarpoolError as refusal:
+            return refusal.code
+        data_set.rows = 1000
+        prompts = [repr(job.prompt) for jobs in data_set.advance() for job in jobs]
+        assert all(error.code == 400 for error in errors)
+        return prompts, len(errors)
+
+    assert read(b"".join(pieces)) == read(b"", iter([*pieces, b""]).__next__)
+
+
+@many
+@given(st.lists(TEXT, max_size=4))
+def test_a_json_file_is_the_same_however_it_arrives(pieces):
+    def read(parts):
+        with suppress(ValueError):
+            return repr(list(json_items(iter(parts), longest=10**6)))
+
+    assert read(pieces) == read(["".join(pieces)])
+
+
+@many
+@given(st.lists(TEXT, max_size=4))
+def test_text_without_a_tool_call_is_kept_whole(pieces):
+    reader = ToolCallReader([Tool.parse({"type": "function", "function": {"name": "f"}})])
+    prose = "".join(map(reader.feed, pieces))
+    rest, calls = reader.finish()
+    assert calls or prose + rest == "".join(pieces)
+
+
+@many
+@given(st.lists(BYTES | st.sampled_from([b'{"index": []}\n', b'{"index": 0}\n']), max_size=4))
+def test_a_garbled_stream_is_never_taken_for_a_whole_one(parts):
+    with suppress(CarpoolError):
+        assert any("error" in chunk for chunk in streams.chunks(parts, [1]))
+
+
+@many
+@given(st.lists(st.sampled_from([*"019,x -", "٣", "9" * 5000]), max_size=6).map("".join))
+def test_shapes(text):
+    with suppress(CarpoolError):
+        assert all(shape.rows > 0 for shape in parse_shapes(text))
