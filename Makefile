@@ -2,14 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
-PARALLEL := --numprocesses 2 --dist loadgroup
+PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
 	tests/tasks/test_batches.py
 
 # Without cached bytecode, every server that a test starts takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-lmi soak lint setup lock docs gpu-check
+.PHONY: demo serve test test-all test-lmi soak lint setup lock docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
@@ -20,6 +20,9 @@ serve: .venv/.base
 test: .venv/.all
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
+test-all: .venv/.all
+	$(BIN)/pytest $(PARALLEL) --all-variants $(ARGS)
+
 # The engine again, on the torch and transformers of the LMI image. As there, Carpool is not
 # installed; the rehearsal of a deployment in `make test` uses this environment too.
 test-lmi: $(BIN)/uv
@@ -27,7 +30,8 @@ test-lmi: $(BIN)/uv
 	$(INSTALL) --python .venv-lmi/bin/python --requirements pyproject.toml \
 		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' \
 		hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
-	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy .venv-lmi/bin/pytest $(PARALLEL) $(LMI_TESTS)
+	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy \
+		.venv-lmi/bin/pytest --numprocesses 1 $(LMI_TESTS)
 
 soak: .venv/.all
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)

@@ -46,12 +46,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-variants", action="store_true", help="also run the slow repeats")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share a server or a loaded model stay on one worker, in order."""
-    for item in items:
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-variants"):
+        config.hook.pytest_deselected(items=list(filter(is_slow_repeat, items)))
+        items[:] = [item for item in items if not is_slow_repeat(item)]
+    for item in items:  # Tests that share a server or a loaded model stay on one worker, in order.
         host = getattr(item, "callspec", None) and item.callspec.params.get("server")
         item.add_marker(pytest.mark.xdist_group(host or item.path.stem))
+
+
+def is_slow_repeat(item):
+    marker = item.get_closest_marker("variant")
+    return marker and any(value in marker.args for value in item.callspec.params.values())
 
 
 @pytest.fixture(scope="session")

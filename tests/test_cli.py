@@ -8,7 +8,7 @@ import pytest
 from carpool_deploy.terminal import harmless
 from support.names import GPT2, S
 from support.oracle import oracle
-from support.servers import CARPOOL, serving
+from support.servers import CARPOOL
 
 
 def carpool(*arguments, **options):
@@ -74,13 +74,3 @@ def test_bench_beside_transformers(tiny):
     single = json.loads(result.stdout)["workloads"]["single"]
     assert single["vs_padded"] == pytest.approx(single["carpool"] / single["padded"])
     assert single["vs_continuous"] == pytest.approx(single["carpool"] / single["continuous"])
-
-
-def test_bench_over_http():
-    with serving("embedded", GPT2) as server:
-        options = "--workload=uniform", "--runs=1", "--rate=50", "--json"
-        result = carpool("bench", "--url", server.url, *options)
-        generated = server.metric("carpool_generated_tokens_total")
-    figures = json.loads(result.stdout)["workloads"]["uniform"]
-    assert (generated, figures["refused"]) == (32 * 32 + 4 * 4, 0)
-    assert figures["first_token_p50_ms"] < figures["total_p50_ms"] <= figures["total_p99_ms"]

@@ -1,6 +1,9 @@
 """The `carpool` command."""
 
+import atexit
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import typer
@@ -8,6 +11,7 @@ import typer
 from carpool.errors import CarpoolError
 from carpool_deploy.commands import asking, data_sets, measuring, serving, shipping
 from carpool_deploy.commands.serving import DJL_FROM_FILE, DJL_MODES
+from carpool_deploy.terminal import say
 
 app = typer.Typer(
     help="Batched inference in which every input gets the answer it would get alone.",
@@ -27,14 +31,28 @@ app.command("compile")(serving.compile_shapes)
 
 
 def main() -> None:
+    status = 1
+
+    @atexit.register  # The first to be registered is the last to run.
+    def skip_teardown() -> None:
+        """Python would spend two seconds on taking torch and transformers apart."""
+        with suppress(OSError):
+            sys.stdout.flush()
+            os._exit(status)
+
+    status = _run(_with_djl_mode(sys.argv[1:]) or ["--help"])
+    sys.exit(status)
+
+
+def _run(arguments: list[str]) -> int:
     try:
-        arguments = _with_djl_mode(sys.argv[1:]) or ["--help"]
-        sys.exit(app(arguments, prog_name="carpool", standalone_mode=False))
+        return int(app(arguments, prog_name="carpool", standalone_mode=False) or 0)
     except CarpoolError as error:
-        sys.exit(f"carpool: {error}")
+        say(f"carpool: {error}")
+        return 1
     except typer.TyperException as error:
-        print(f"carpool: {error.format_message()} See carpool --help.", file=sys.stderr)
-        sys.exit(2)
+        say(f"carpool: {error.format_message()} See carpool --help.")
+        return 2
 
 
 def _with_djl_mode(arguments: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ def test_speculation_changes_no_answer(folder, monkeypatch):
 
 
 def test_each_rung_adds_its_speed_up(folder, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "carpool")
     rows = speed_ups.measure({"model_id": folder}, [WORKLOADS["single"]], runs=1)["workloads"]
     paths = dict(zip(rows, (m for m in caplog.messages if "KV memory holds" in m), strict=True))
     assert "runs padded on cpu in float32;" in paths["none"]

@@ -88,7 +88,7 @@ def test_without_a_compiler_torchs_kernels_serve(tiny, tmp_path, monkeypatch, ca
     monkeypatch.setattr(library, "kernels", library.kernels.__wrapped__)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "carpool")
     service = load_service(tiny())
     assert "need g++" in caplog.text
     assert "prepack_weights" in service.engine.runner.traits.speedups

@@ -1,6 +1,5 @@
 import json
 import logging
-import subprocess
 
 import pytest
 import torch
@@ -14,10 +13,9 @@ from carpool.settings import Settings
 from carpool_deploy.planning.footprint import Footprint
 from carpool_deploy.planning.plan import make_plan, show
 from gpu.benchmark import LLAMA_2_7B
-from support import tiny_models
+from support import commands, tiny_models
 from support.in_process import load_service, shared_service
 from support.names import GPT2, SMOL, T5
-from support.servers import CARPOOL
 
 
 @pytest.mark.parametrize(
@@ -104,6 +102,6 @@ def test_a_plan_for_a_quantised_7b(tmp_path):
 
 
 def test_the_plan_command():
-    plan = json.loads(subprocess.check_output([*CARPOOL, "plan", SMOL, "--length=512", "--json"]))
+    plan = json.loads(commands.carpool("plan", SMOL, "--length=512", "--json").stdout)
     assert (plan["length"], plan["parameters"]) == (512, 134_515_008)
     assert all(row["fits"] and row["degree"] == 1 for row in plan["instances"])

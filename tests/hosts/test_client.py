@@ -9,6 +9,7 @@ from botocore.exceptions import ClientError
 
 from carpool import BadRequest
 from carpool_deploy import Client
+from support.commands import carpool
 from support.in_process import ask
 from support.names import SMOL, S
 from support.oracle import oracle
@@ -63,3 +64,14 @@ def test_the_command(server, flag):
     result = subprocess.run([*command, S, "", "Hi"], capture_output=True, text=True)
     assert result.stdout == "".join(f"{text}\n" for text in solo([S, "Hi"]))
     assert result.returncode == 1 and "prompt 2: the prompt is empty" in result.stderr
+
+
+@pytest.mark.only_on("embedded")
+def test_bench_over_http(server):
+    before = server.metric("carpool_generated_tokens_total")
+    options = "--workload=uniform", "--runs=1", "--rate=50", "--json"
+    result = carpool("bench", "--url", server.url, *options)
+    generated = server.metric("carpool_generated_tokens_total") - before
+    figures = json.loads(result.stdout)["workloads"]["uniform"]
+    assert (generated, figures["refused"]) == (32 * 32 + 4 * 4, 0)
+    assert figures["first_token_p50_ms"] < figures["total_p50_ms"] <= figures["total_p99_ms"]

@@ -95,6 +95,7 @@ def test_out_of_memory_on_all_ranks_shrinks_the_pass_without_a_restart(service, 
 
 
 @pytest.mark.parametrize("host", ["embedded", "djl-dynamic"])
+@pytest.mark.variant("djl-dynamic")
 def test_ranks_that_cannot_restart_end_the_serving_process(tiny, tmp_path, host):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     with serving(host, str(folder), tensor_parallel_degree=2) as server:

@@ -22,6 +22,7 @@ PROMPTS = ["a", "a longer prompt, to be padded", "b c"]
 
 
 @pytest.mark.parametrize(("name", "degree"), [("t5", 2), ("bloom", 2), ("mixtral", 2), ("phi3", 3)])
+@pytest.mark.variant("bloom", "mixtral", "phi3")
 def test_packed_and_padded_models_alike(tiny, name, degree):
     options = [{}, {}, {"num_beams": 2}]
     with carpool.load(tiny(name), tensor_parallel_degree=degree) as model:

@@ -29,12 +29,12 @@ def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any
             continue
         try:
             chunk = json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise Unavailable("the stream was cut off inside a line") from None
         match chunk:
-            case {"index": index, "error": _}:
+            case {"index": int(index), "error": _}:
                 owed[index] = 0
-            case {"index": index}:
+            case {"index": int(index)}:
                 owed[index] -= any(
                     chunk.get(key) is not None for key in GENERATED_TEXT_KEYS.values()
                 )

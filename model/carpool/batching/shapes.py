@@ -7,7 +7,7 @@ from typing import NamedTuple
 from carpool.errors import SetupError, quote
 
 ANY_LENGTH = 0
-_NUMBERS = r"[1-9]\d*(?:,[1-9]\d*)*"
+_NUMBERS = r"[1-9]\d{0,8}(?:,[1-9]\d{0,8})*"
 _SMOOTHING = 0.2
 
 
