@@ -76,5 +76,5 @@ def test_generate_run_and_deploy(env, tmp_path):
     assert shell(command("carpool generate", env), env, tmp_path).strip()
     (tmp_path / "prompts.csv").write_text("inputs\na\nb\n")
     shell(command("carpool run", env), env, tmp_path)
-    assert "generated_text" in (tmp_path / "answers.csv").read_text()
+    assert '"inputs","output"' in (tmp_path / "answers.csv").read_text()
     assert "create_endpoint" in shell(command("carpool deploy", env) + " --dry-run", env, tmp_path)

@@ -111,7 +111,7 @@ def test_a_full_disk_ends_a_spooled_reply_with_an_error_and_spares_the_rest(host
     limits = resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
-        *earlier, last = events(host.post((b"x" * 99 + b"\n") * 2000, JSON_LINES).text)
+        *earlier, last = events(host.post((b"x" * 99 + b"\n") * 20_000, JSON_LINES).text)
         wait_until(lambda: host.post(ask("a")).ok, seconds=10)
     finally:
         resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE, limits)

@@ -127,6 +127,11 @@ def test_bad_parameters_for_one_input_leave_the_others():
     assert (jobs[1].error, jobs[1].parameters.top_p) == (None, 0.5)
 
 
+def test_top_tokens_bring_details_in_every_dialect():
+    for body in (ask("a", top_n_tokens=2), {"messages": HI, "top_n_tokens": 2}):
+        assert parse(body).jobs[0].parameters.details
+
+
 def test_flatten_keeps_offsets_for_requests_without_inputs():
     jobs, offsets = flatten([parse({"inputs": "a"}), parse(b"{"), parse(["b", "c", "d"])])
     assert ([job.prompt for job in jobs], offsets) == (["a", "b", "c", "d"], [0, 1, 1, 4])

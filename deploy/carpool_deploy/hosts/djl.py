@@ -81,11 +81,11 @@ class DjlBackend(DjlGateway):
             with socket.socket() as probe:
                 if probe.connect_ex((address.hostname, address.port)) == 0:
                     self._url = self._djl.url
+        self._djl.watch_workers()
 
     def run(self, keep_going: Callable[[], bool]) -> None:
         while keep_going():
             self._djl.check_alive()
-            self._djl.check_workers()
             time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:

@@ -84,14 +84,14 @@ class DjlProcess:
         if self._process and self._process.poll() is not None:
             code = self._process.returncode
             raise SetupError(f"{_COMMAND} exited with status {code}; its log above has the cause")
+        if not all(worker.is_running() for worker in self._workers):
+            raise SetupError("DJL's Python worker has died; the log above has the cause")
 
-    def check_workers(self) -> None:
+    def watch_workers(self) -> None:
         """DJL leaves a dead worker's callers waiting until their chunk timeout, which is long."""
-        if self._process and not any(worker.is_running() for worker in self._workers):
-            children = psutil.Process(self._process.pid).children(recursive=True)
-            self._workers = list(filter(_is_worker, children))
-            if not self._workers:
-                raise SetupError("DJL's Python worker has died; the log above has the cause")
+        assert self._process
+        children = psutil.Process(self._process.pid).children(recursive=True)
+        self._workers = list(filter(_is_worker, children))
 
     def stop(self) -> None:
         if self._process:

@@ -52,8 +52,6 @@ class LmiDialect(Dialect):
         parameters = Parameters.parse({} if given is None else given)
         defaults = _FORMAT_DEFAULTS[self._format]
         unset = {name: defaults[name] for name in defaults if getattr(parameters, name) is None}
-        if parameters.top_n_tokens:
-            unset["details"] = True
         return parameters.model_copy(update=unset)
 
     def whole(self, jobs: Sequence[Job]) -> object:

@@ -81,6 +81,8 @@ class Parameters(Fields):
         parameters = super().parse(given, spelled)
         # A null top_k is "off", as in transformers, but unlike 0 it does not ask for sampling.
         parameters._top_k_is_null = isinstance(given, dict) and given.get("top_k", 0) is None
+        if parameters.top_n_tokens:
+            return parameters.model_copy(update={"details": True})
         return parameters
 
     @property
