@@ -24,6 +24,7 @@ for name in [
     name for name in os.environ if name.startswith(("OPTION_", "AWS_PROFILE", "CARPOOL_API"))
 ]:
     del os.environ[name]
+os.environ["OPTION_DTYPE"] = "float32"  # The oracle's, whatever this CPU would choose
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other worker has the other core.
     os.environ.update(OMP_NUM_THREADS="1", OPTION_THREADS="1")
 

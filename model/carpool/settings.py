@@ -49,11 +49,11 @@ class Settings:
     device: str = _setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto",
-        "`auto` is float32 on a CPU, and bfloat16 on a GPU (float16 on a T4). `fp32`, `bf16` and "
-        "`fp16` work too.",
+        "`auto` is bfloat16 on a GPU (float16 on a T4), and float32 on a CPU, where generation "
+        "may use [16-bit products](performance.md#precision). `fp32`, `bf16` and `fp16` work too.",
     )
     quantize: Literal["int8"] | None = _setting(
-        None, "`int8` rounds linear weights to [8 bits](performance.md#int8) at load."
+        None, "`int8` rounds linear weights to [8 bits](performance.md#precision) at load."
     )
     threads: int | None = _setting(
         None, "CPU threads, over all ranks. Unset: one per core.", ge=1, le=4096

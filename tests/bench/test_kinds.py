@@ -24,7 +24,7 @@ def test_each_rung_adds_its_speed_up(folder, caplog):
     rows = speed_ups.measure({"model_id": folder}, [WORKLOADS["single"]], runs=1)["workloads"]
     paths = dict(zip(rows, (m for m in caplog.messages if "KV memory holds" in m), strict=True))
     assert "runs padded on cpu in float32;" in paths["none"]
-    assert all(name in paths[name] for name in list(rows)[3:])
+    assert all(name in paths[name] for name in list(rows)[3:] if name != "dtype=auto")
 
 
 def test_the_varied_sampling_settings_all_differ():

@@ -51,17 +51,45 @@ def test_a_product_of_any_size_in_the_narrowest_exact_format(
 def test_both_int8_layers_agree_and_stay_near_the_full_product(rows, inputs, outputs, has_bias):
     hidden, weight, bias = operands(rows, inputs, outputs, has_bias)
     portable = int8.Int8Linear(weight, bias)(hidden)
-    native = NativeLinear(weight, bias, int8=True)(hidden)
+    native = NativeLinear(weight, bias, torch.int8)(hidden)
     torch.testing.assert_close(native, portable, atol=5e-3, rtol=1e-3)
     torch.testing.assert_close(native, linear(hidden, weight, bias), atol=0.5, rtol=0)
 
 
-@pytest.mark.parametrize("quantised", [False, True])
-def test_a_huge_or_nan_neighbour_changes_no_bit_of_a_row(quantised):
+@sizes
+def test_16_bit_integers_stay_near_the_full_product(rows, inputs, outputs, has_bias):
+    hidden, weight, bias = operands(rows, inputs, outputs, has_bias)
+    rounded = NativeLinear(weight, bias, torch.int16)(hidden)
+    torch.testing.assert_close(rounded, linear(hidden, weight, bias), atol=0.02, rtol=0)
+
+
+def test_16_bit_sums_do_not_overflow_when_every_product_is_at_its_largest():
+    ones = torch.ones(8, 256)
+    torch.testing.assert_close(
+        NativeLinear(ones, None, torch.int16)(-ones), -ones @ ones.T, atol=0, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("VNNI", "auto"), ("VNNI", "float32"), ("AVX2", "auto")]
+)
+def test_only_auto_with_vnni_rounds_and_neighbours_still_change_nothing(
+    tiny, monkeypatch, target, dtype
+):
+    monkeypatch.setattr(library, "target", lambda: target)  # The kernels are already compiled.
+    service = load_service(tiny(), dtype=dtype)
+    rounds = "int16 weights" in service.engine.runner.traits.speedups
+    assert rounds == ((target, dtype) == ("VNNI", "auto"))
+    model = carpool.Model(service)
+    assert model.generate(PROMPTS) == [model.generate(prompt) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("rounded_to", [None, torch.int8, torch.int16])
+def test_a_huge_or_nan_neighbour_changes_no_bit_of_a_row(rounded_to):
     hidden, weight, bias = operands(9, 100, 40, has_bias=True)
     hidden[3] *= 1e12
     hidden[5, 7] = torch.nan
-    layer = NativeLinear(weight, bias, int8=quantised)
+    layer = NativeLinear(weight, bias, rounded_to)
     together = layer(hidden)
     assert together[5].isnan().all()
     assert all(together[row].equal(layer(hidden[row])) for row in (0, 2, 3, 4, 6, 8))

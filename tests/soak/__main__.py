@@ -1,6 +1,7 @@
 """`make soak`: every host under mixed traffic and under overload, on loopback."""
 
 import argparse
+import os
 import sys
 import tempfile
 
@@ -10,6 +11,8 @@ from soak.overload import overload
 from soak.traffic import calls
 from support import tiny_models
 from support.servers import HOSTS
+
+del os.environ["OPTION_DTYPE"]
 
 parser = argparse.ArgumentParser("make soak", description=__doc__)
 parser.add_argument("--requests", type=int, default=7500, help="for each host; 0 for none")

@@ -26,14 +26,14 @@ class Limits:
     bytes_per_weight: float
 
     @classmethod
-    def measure(cls, config: Any, int8: bool) -> "Limits":
+    def measure(cls, config: Any, rounded_to: torch.dtype | None) -> "Limits":
         """The best that torch or the native kernel does."""
         square, tall = torch.ones(_SIDE, _SIDE), torch.ones(GIB // 4 // _SIDE, _SIDE)
         reads, products = [(tall.sum, tall.nbytes)], [partial(torch.mm, square, square)]
         if not library.why_not(torch.float32):
             streamed = NativeLinear(tall, None)
             reads.append((partial(streamed, square[0]), streamed.panels.nbytes))
-            products.append(partial(NativeLinear(square, None, int8), square))
+            products.append(partial(NativeLinear(square, None, rounded_to), square))
         rates = {
             "bandwidth": max(size / _quickest(read) for read, size in reads),
             "arithmetic": 2 * _SIDE**3 / min(map(_quickest, products)),
@@ -43,7 +43,8 @@ class Limits:
             2 * heads * config.head_dim + 3 * config.intermediate_size
         )
         head = config.hidden_size * config.vocab_size
-        return cls(rates, config.num_hidden_layers * per_layer, head, 1 + 4 / GROUP if int8 else 2)
+        size = rounded_to.itemsize + 4 / GROUP if rounded_to else 2
+        return cls(rates, config.num_hidden_layers * per_layer, head, size)
 
     def least_seconds(self, workload: Workload) -> tuple[str, float]:
         """Each pass reads every weight, and each new token meets each. Attention is left out."""

@@ -36,6 +36,7 @@ def quality(overrides: dict[str, object]) -> Figures:
     plain = checkpoint.model(AutoModelForCausalLM, dtype=torch.float32)
     scorers = {
         "transformers": lambda ids: plain(torch.tensor([ids])).logits[0],
+        "carpool float32": _scorer(checkpoint, replace(settings, dtype="float32")),
         "carpool": _scorer(checkpoint, settings),
         "carpool int8": _scorer(checkpoint, replace(settings, quantize="int8")),
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from carpool.checkpoints.checkpoint import Checkpoint
+from carpool.hardware import choose_device
 from carpool_deploy.bench.in_process import Opener, median_rates, ready
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, carpool_contender, load
@@ -16,10 +17,12 @@ _SWITCHES = ("packing", "prefix_caching", "lean_layers", "prepack_weights", "nat
 def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) -> Figures:
     settings = bench_settings(overrides)
     vocabulary = Checkpoint.find(settings).config().get_text_config().vocab_size
+    exact = settings.dtype if choose_device(settings).type == "cuda" else "float32"
     rungs: dict[str, dict[str, Any]] = {
-        name: dict.fromkeys(_SWITCHES[number:], False)
+        name: dict.fromkeys(_SWITCHES[number:], False) | {"dtype": exact}
         for number, name in enumerate(("none", *_SWITCHES))
     }
+    rungs["dtype=auto"] = {"dtype": "auto"}
     rungs["int8"] = {"quantize": "int8"}
     contenders: dict[str, Opener] = {}
     with ExitStack() as stack:

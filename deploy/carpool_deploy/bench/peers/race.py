@@ -12,8 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from carpool.checkpoints.checkpoint import Checkpoint, locate
 from carpool.errors import SetupError
+from carpool.generation.runners.speedups.linears import rounding
 from carpool.machine import cores
 from carpool_deploy.bench.limits import Limits
 from carpool_deploy.bench.peers import environment
@@ -47,11 +50,11 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
         workloads = [*workloads, replace(shared, name="warm_prefix", is_warmed=True)]
     with ExitStack() as stack:
         peers = stack.enter_context(started(locate(settings.model_id)))
-        ours = {
-            name: carpool_contender(stack.enter_context(load(replace(settings, quantize=kind))))
-            for name, kind in _OURS.items()
-        }
-        limits = {name: Limits.measure(config, bool(kind)) for name, kind in _OURS.items()}
+        ours, limits = {}, {}
+        for name, kind in _OURS.items():
+            own = replace(settings, quantize=kind)
+            ours[name] = carpool_contender(stack.enter_context(load(own)))
+            limits[name] = Limits.measure(config, rounding(own, torch.device("cpu")))
         rows = {}
         for workload in workloads:
             seconds: Seconds = {name: [] for name in (*ours, *(peer.name for peer in peers))}

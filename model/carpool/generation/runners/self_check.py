@@ -15,7 +15,7 @@ from carpool.generation.runners.padded import PaddedModel
 _LONG = {"cpu": 19, "cuda": 83}
 _SHORT = 5
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
-INT8_TOLERANCE = 0.3
+TOLERANCE |= {torch.int16: 0.05, torch.int8: 0.3}
 
 
 class Mismatch(Exception):

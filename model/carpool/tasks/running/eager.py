@@ -13,7 +13,7 @@ from carpool import machine
 from carpool.batching.one_pass import Item
 from carpool.batching.shapes import ShapeCosts
 from carpool.checkpoints.faults import explained
-from carpool.generation.runners.self_check import INT8_TOLERANCE, TOLERANCE
+from carpool.generation.runners.self_check import TOLERANCE
 from carpool.generation.runners.speedups import linears
 from carpool.hardware import choose_device
 from carpool.tasks.running.module import TaskModule, call
@@ -88,12 +88,13 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
         transforms["lean_layers"] = _end_on_first_token
     off: dict[str, Any] = dict.fromkeys(failed, False)
     settings = replace(task.settings, **off)
-    if chosen := linears.choose(settings, model.device, model.dtype):
+    rounded_to = torch.int8 if settings.quantize else None
+    if chosen := linears.choose(settings, model.device, model.dtype, rounded_to):
         transforms[chosen[0]] = partial(_swap_linears, make=chosen[1])
     for name, transform in transforms.items():
         if getattr(settings, name) and transform(model):
             if settings.quantize and name != "lean_layers":
-                tolerance = INT8_TOLERANCE
+                tolerance = TOLERANCE[torch.int8]
             if not agrees():
                 log.warning("Running without %s, which failed its self-check", name)
                 return name

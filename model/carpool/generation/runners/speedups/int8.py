@@ -1,20 +1,26 @@
-"""Weights in 8 bits, with a scale for every 64. No scale depends on what shares a batch."""
+"""Weights as integers, with a scale for every 64. No scale depends on what shares a batch."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 GROUP = 64
+# So that a group's products with any 16-bit inputs add up within 32 bits.
+_MOST_SUM = 2**16 - GROUP
 
 # Above this, the product's time is arithmetic, and widening the weights first costs little.
 _MOST_KERNEL_ROWS = 64
 
 
-def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantise(weight: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
     """Integers, padded to whole groups, and a float32 scale for each row and group."""
     groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    scales = groups.abs().amax(dim=-1).clamp_(min=torch.finfo(torch.float32).tiny * 127) / 127
-    return (groups / scales[..., None]).round_().to(torch.int8).flatten(1), scales
+    sizes = groups.abs()
+    scales = torch.maximum(
+        sizes.amax(dim=-1) / torch.iinfo(dtype).max, sizes.sum(dim=-1) / _MOST_SUM
+    )
+    scales.clamp_(min=torch.finfo(torch.float32).tiny)
+    return (groups / scales[..., None]).round_().to(dtype).flatten(1), scales
 
 
 class Int8Linear(nn.Module):

@@ -21,14 +21,26 @@ _READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
 
+def rounding(settings: Settings, device: torch.device) -> torch.dtype | None:
+    """The integers that a generating model's weights become, if any.
+
+    With VNNI, 16-bit integers multiply as fast as bfloat16 does, and lose a fifth as much.
+    """
+    if settings.quantize:
+        return torch.int8
+    is_left_to_us = settings.dtype == "auto" and device.type == "cpu" and settings.native_kernels
+    can_run = is_left_to_us and library.target() == "VNNI" and not library.why_not(torch.float32)
+    return torch.int16 if can_run else None
+
+
 def choose(
-    settings: Settings, device: torch.device, dtype: torch.dtype
+    settings: Settings, device: torch.device, dtype: torch.dtype, rounded_to: torch.dtype | None
 ) -> tuple[str, MakeLinear] | None:
     """The setting to turn off if the layer fails its self-check, and the way to make one."""
     on_cpu = device.type == "cpu"
     if on_cpu and settings.native_kernels:
         if not (obstacle := library.why_not(dtype)):
-            return "native_kernels", partial(NativeLinear, int8=bool(settings.quantize))
+            return "native_kernels", partial(NativeLinear, rounded_to=rounded_to)
         log.info("Running without native_kernels: %s", obstacle)
     if settings.quantize:
         return "quantize", partial(Int8Linear, with_triton=graphs.has_triton(device))

@@ -22,16 +22,24 @@ log = logging.getLogger(__name__)
 SOURCE = Path(__file__).with_name("kernels.cpp")
 FLAGS = ["-std=c++17", "-O3", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
 FLAGS += ["-ffp-contract=fast", "-shared", "-fPIC"]
-TARGETS = {
-    "AVX2": ("-mavx2", "-mfma", "-mf16c"),
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"),
-}
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+TARGETS = {"AVX2": _AVX2, "AVX512": _AVX512, "VNNI": (*_AVX512, "-mavx512vnni")}
+
+
+@cache
+def target() -> str | None:
+    capability = torch.backends.cpu.get_cpu_capability()
+    if sys.platform != "linux" or capability not in TARGETS:
+        return None
+    has_vnni = capability == "AVX512" and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    return "VNNI" if has_vnni else capability
 
 
 def why_not(dtype: torch.dtype) -> str | None:
     if dtype != torch.float32:
         return "they compute in float32"
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in TARGETS:
+    if not target():
         return "they are for Linux on a CPU with AVX2"
     try:
         kernels()
@@ -42,7 +50,7 @@ def why_not(dtype: torch.dtype) -> str | None:
 
 @cache
 def kernels() -> ctypes.CDLL:
-    flags = [*FLAGS, *TARGETS[torch.backends.cpu.get_cpu_capability()]]
+    flags = [*FLAGS, *TARGETS[str(target())]]
     sources = [path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h")))]
     name = hashlib.sha256(repr((flags, sources)).encode()).hexdigest()[:16]
     kept = cache_folder() / "kernels" / f"{name}.so"

@@ -5,11 +5,13 @@
 
 constexpr int PANEL = 2 * LANES;
 constexpr int TILE = 6;    // Rows at once: their sums fill the registers.
-constexpr int GROUP = 64;  // int8 weights that share a scale
+constexpr int GROUP = 64;  // Integer weights that share a scale
 constexpr int PREFETCHED_BYTES = 1024;
 constexpr int CACHED_BYTES = 192 * 1024;  // Of x, to stay in L2 while the panels pass
 
-enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT16 };
+
+constexpr bool is_integer(Format format) { return format == INT8 || format == INT16; }
 
 struct Weights {
     const char* panels;
@@ -25,7 +27,7 @@ struct Product {
     float* out;
     int64_t rows;
     bool adds_to_out;
-    char* scratch;  // For int8: x in 16 bits, each row after its scale
+    char* scratch;  // For integer weights: x in 16 bits, each row after its scale
 
     int64_t groups() const { return (weights.inputs + GROUP - 1) / GROUP; }
     int64_t rounded_row_bytes() const { return 64 + 2 * GROUP * groups(); }
@@ -44,7 +46,7 @@ constexpr int BYTES_PER_INPUT = PANEL * (format == FLOAT32 ? 4 : format == INT8 
 
 template <Format format>
 INLINE int64_t panel_bytes(const Product& p) {
-    return (format == INT8 ? p.groups() * GROUP : p.weights.inputs) * BYTES_PER_INPUT<format>;
+    return (is_integer(format) ? p.groups() * GROUP : p.weights.inputs) * BYTES_PER_INPUT<format>;
 }
 
 template <Format format>
@@ -77,22 +79,24 @@ INLINE void sum_floats(const Product& p, int64_t row, const char* panel, Prefetc
     }
 }
 
-template <int ROWS>
+template <Format format, int ROWS>
 INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const float* scales,
                          Prefetcher ahead, Floats (&sums)[ROWS][2]) {
+    constexpr int HALF = BYTES_PER_INPUT<format>, INPUTS_PER_FETCH = HALF < 64 ? 2 : 1;
     const int64_t stride = p.rounded_row_bytes();
     const char *first = p.scratch + row * stride, *x = first + 64;
     for (int64_t group = 0; group < p.groups(); group++, scales += PANEL) {
         Ints exact[ROWS][2] = {};
 #pragma GCC unroll 2
-        for (int pair = 0; pair < GROUP / 2; pair++, panel += 2 * PANEL, x += 4) {
-            ahead.step(2);
-            Ints left = widen_bytes(panel), right = widen_bytes(panel + PANEL);
+        for (int pair = 0; pair < GROUP / 2; pair++, panel += 2 * HALF, x += 4) {
+            for (int input = 0; input < 2; input += INPUTS_PER_FETCH) ahead.step(INPUTS_PER_FETCH);
+            Ints left = format == INT8 ? widen_bytes(panel) : load<Ints>(panel);
+            Ints right = format == INT8 ? widen_bytes(panel + HALF) : load<Ints>(panel + HALF);
 #pragma GCC unroll 8
             for (int r = 0; r < ROWS; r++) {
                 Ints both = Ints{} + load<int32_t>(x + r * stride);
-                exact[r][0] += pair_products(both, left);
-                exact[r][1] += pair_products(both, right);
+                exact[r][0] = add_pair_products(exact[r][0], both, left);
+                exact[r][1] = add_pair_products(exact[r][1], both, right);
                 // Or the compiler reorders the additions, and runs out of registers.
                 asm("" : "+v"(exact[r][0]), "+v"(exact[r][1]));
             }
@@ -117,8 +121,8 @@ void multiply_tile(const Product& p, int64_t row, int64_t rows, int64_t panel, P
     const Weights& w = p.weights;
     Floats sums[ROWS][2] = {};
     const char* start = w.panels + panel * panel_bytes<format>(p);
-    if constexpr (format == INT8)
-        sum_integers(p, row, start, w.scales + panel * p.groups() * PANEL, ahead, sums);
+    if constexpr (is_integer(format))
+        sum_integers<format>(p, row, start, w.scales + panel * p.groups() * PANEL, ahead, sums);
     else
         sum_floats<format>(p, row, start, ahead, sums);
     const int64_t first = panel * PANEL, columns = std::min<int64_t>(PANEL, w.outputs - first);
@@ -175,7 +179,7 @@ void multiply_panel(const Product& p, int64_t row, int rows, int64_t panel) {
 
 template <Format format>
 void multiply_as(const Product& p) {
-    const int64_t row_bytes = p.weights.inputs * (format == INT8 ? 2 : 4);
+    const int64_t row_bytes = p.weights.inputs * (is_integer(format) ? 2 : 4);
     const int64_t block = TILE * std::max<int64_t>(8, CACHED_BYTES / row_bytes / TILE);
     const int64_t panels = (p.weights.outputs + PANEL - 1) / PANEL;
     for (int64_t first = 0; first < p.rows; first += block) {
@@ -192,5 +196,6 @@ inline void multiply(const Product& p) {
         case BFLOAT16: return multiply_as<BFLOAT16>(p);
         case FLOAT16: return multiply_as<FLOAT16>(p);
         case INT8: round_rows(p); return multiply_as<INT8>(p);
+        case INT16: round_rows(p); return multiply_as<INT16>(p);
     }
 }

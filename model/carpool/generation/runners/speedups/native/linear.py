@@ -10,7 +10,7 @@ from carpool.generation.runners.speedups.int8 import GROUP, quantise
 from carpool.generation.runners.speedups.native.library import kernels
 from carpool.generation.runners.speedups.prepack import fits_in
 
-_FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int16)
 _NARROW = (torch.float16, torch.bfloat16)  # The first is the quicker to widen.
 
 
@@ -22,12 +22,14 @@ class Weights(Structure):
 
 
 def rounded_bytes(rows: int, inputs: int) -> int:
-    """The scratch that an int8 product needs for its input."""
+    """The scratch that an integer product needs for its input."""
     return rows * (64 + 2 * (inputs + GROUP))
 
 
 class NativeLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool = False) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, rounded_to: torch.dtype | None = None
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = outputs, inputs = weight.shape
         # Some models read a layer's dtype from its weight. Any real use of this one will fail.
@@ -37,8 +39,8 @@ class NativeLinear(nn.Module):
         weight = pad(weight, (0, 0, 0, spare)) if spare else weight
         self._bias = torch.zeros(len(weight)) if bias is None else pad(bias.detach(), (0, spare))
         self._scales = torch.empty(0)
-        if int8:
-            weight, scales = quantise(weight)
+        if rounded_to:
+            weight, scales = quantise(weight, rounded_to)
             self._scales = scales.unflatten(0, (-1, width)).mT.contiguous()
             # [panel, pair of inputs, column, 2]
             panels = weight.view(len(weight) // width, width, -1, 2).transpose(1, 2)

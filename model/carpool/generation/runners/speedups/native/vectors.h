@@ -42,6 +42,14 @@ INLINE Ints widen_bytes(const char* from) { return Ints(_mm256_cvtepi8_epi16(loa
 INLINE Ints pair_products(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 #endif
 
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#ifdef __AVX512VNNI__
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+    return sum + pair_products(a, b);
+#endif
+}
+
 INLINE float total(Eight v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     __m128 two = four + _mm_movehl_ps(four, four);
