@@ -7,6 +7,11 @@ from carpool_deploy.bundles.properties import djl_properties, jvm_pool_flag
 from support.names import ROOT
 
 
+@pytest.fixture(autouse=True)
+def no_dtype_from_the_environment(monkeypatch):
+    monkeypatch.delenv("OPTION_DTYPE")
+
+
 def bundle_with(folder, text, encoding="utf-8"):
     (folder / "serving.properties").write_bytes(text.encode(encoding))
     return Bundle.open(folder)

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -50,19 +51,31 @@ INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-INLINE float total(Eight v) {
-    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-    __m128 two = four + _mm_movehl_ps(four, four);
-    return two[0] + two[1];
+INLINE Eight folded(Eight v) { return v; }
+#ifdef __AVX512BW__
+INLINE Eight folded(Floats v) { return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1); }
+#endif
+
+// The sums of four vectors, which share the shuffles.
+template <class Vector>
+INLINE __m128 totals(const Vector (&v)[4]) {
+    Eight both = _mm256_hadd_ps(_mm256_hadd_ps(folded(v[0]), folded(v[1])),
+                                _mm256_hadd_ps(folded(v[2]), folded(v[3])));
+    return _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1);
 }
 
-// Accurate to float32's rounding, in a form that the compiler can vectorise. NaN stays NaN.
-INLINE float exponential(float x) {
-    x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
-    float twos = __builtin_rintf(x * 1.44269504f);
-    float rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
-    float series = 1.0f / 5040;
-    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+// For a float or a vector of them, accurate to float32's rounding. NaN stays NaN.
+template <class Real>
+INLINE Real exponential(Real x) {
+    using Bits = std::conditional_t<std::is_same_v<Real, float>, int32_t, Ints>;
+    x = x < -60.0f ? -60.0f : x;  // Any less adds nothing, and leads to slow subnormal numbers.
+    x = x > 88.0f ? 88.0f : x;
+    // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
+    constexpr float ROUNDER = 0x1.8p23f + 127;
+    const Real biased = x * 1.44269504f + ROUNDER, twos = biased - ROUNDER;
+    const Real rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
+    Real series = rest * (1.0f / 5040) + 1.0f / 720;
+    for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
         series = series * rest + term;
-    return series * __builtin_bit_cast(float, uint32_t(int32_t(twos) + 127) << 23);
+    return series * __builtin_bit_cast(Real, (__builtin_bit_cast(Bits, biased) & 0xFF) << 23);
 }
