@@ -25,7 +25,9 @@ PROMPTS = ["a", "a longer prompt, to be padded", "b c"]
 @pytest.mark.variant("bloom", "mixtral", "phi3")
 def test_packed_and_padded_models_alike(tiny, name, degree):
     options = [{}, {}, {"num_beams": 2}]
-    with carpool.load(tiny(name), tensor_parallel_degree=degree) as model:
+    # T5 is the one that DeepSpeed's own choice of dtype would spoil.
+    unset = {"dtype": "auto", "native_kernels": False} if name == "t5" else {}
+    with carpool.load(tiny(name), tensor_parallel_degree=degree, **unset) as model:
         results = model.generate(PROMPTS, options, details=True)
         traits = model._service.engine.runner.traits
     expected = [oracle(tiny(name)).ids(p, **own) for p, own in zip(PROMPTS, options, strict=True)]
