@@ -21,7 +21,7 @@ test: .venv/.all
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-all: .venv/.all
-	$(BIN)/pytest $(PARALLEL) --all-variants $(ARGS)
+	$(BIN)/pytest $(PARALLEL) --slow $(ARGS)
 
 # The engine again, on the torch and transformers of the LMI image. As there, Carpool is not
 # installed; the rehearsal of a deployment in `make test` uses this environment too.
@@ -31,7 +31,7 @@ test-lmi: $(BIN)/uv
 		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' \
 		hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
 	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy \
-		.venv-lmi/bin/pytest --numprocesses 1 $(LMI_TESTS)
+		.venv-lmi/bin/pytest $(PARALLEL) $(LMI_TESTS)
 
 soak: .venv/.all
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)

@@ -48,22 +48,23 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-variants", action="store_true", help="also run the slow repeats")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-variants"):
-        config.hook.pytest_deselected(items=list(filter(is_slow_repeat, items)))
-        items[:] = [item for item in items if not is_slow_repeat(item)]
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
     for item in items:  # Tests that share a server or a loaded model stay on one worker, in order.
         host = getattr(item, "callspec", None) and item.callspec.params.get("server")
         item.add_marker(pytest.mark.xdist_group(host or item.path.stem))
 
 
-def is_slow_repeat(item):
-    marker = item.get_closest_marker("variant")
-    return marker and any(value in marker.args for value in item.callspec.params.values())
+def is_slow(item):
+    if not (marker := item.get_closest_marker("slow")):
+        return False
+    return not marker.args or any(value in marker.args for value in item.callspec.params.values())
 
 
 @pytest.fixture(scope="session")

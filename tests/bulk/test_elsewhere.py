@@ -60,6 +60,7 @@ def ending(process):
         process.terminate()
 
 
+@pytest.mark.slow
 def test_two_ray_workers_of_which_one_is_killed(tiny):
     flags, expected = job_of(tiny, 3000)
     command = [

@@ -41,7 +41,7 @@ def forks():
 
 
 @pytest.mark.parametrize("task", ["text-generation", "embedding"])
-@pytest.mark.variant("embedding")
+@pytest.mark.slow("embedding")
 def test_ten_random_kills_leave_the_output_of_one_run(tiny, forks, task):
     choose = random.Random(5)
     rows = [{"id": n, "inputs": f"row {n} " * choose.randint(1, 3)} for n in range(ROWS)]

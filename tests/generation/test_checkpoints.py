@@ -17,7 +17,7 @@ PROMPTS = ["a prompt", "another, longer one"]
 
 
 @pytest.mark.parametrize("degree", [1, 2])
-@pytest.mark.variant(2)
+@pytest.mark.slow(2)
 def test_a_lora_adapter_is_merged(tiny, tmp_path, degree):
     tuned = Oracle(tiny())
     lora = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)

@@ -29,7 +29,7 @@ def test_ping_is_never_200_if_the_model_does_not_load(tiny, tmp_path, host):
 
 
 @pytest.mark.parametrize("host", HOSTS)
-@pytest.mark.variant("embedded", "djl-dynamic")
+@pytest.mark.slow("embedded", "djl-dynamic")
 def test_sigterm_lets_work_in_flight_finish(host):
     with serving(host, GPT2) as server, ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.post, ask(S, max_new_tokens=150, ignore_eos=True, details=True))
@@ -39,7 +39,7 @@ def test_sigterm_lets_work_in_flight_finish(host):
 
 
 @pytest.mark.parametrize("host", HOSTS)
-@pytest.mark.variant("djl-dynamic")
+@pytest.mark.slow("djl-dynamic")
 def test_work_that_cannot_finish_gets_an_error_and_the_server_exits(host):
     """Out of time after Ctrl-C on the embedded host, and with a killed worker under DJL."""
     endless = {"max_new_tokens": 1000, "ignore_eos": True, "do_sample": True, "n": 16}

@@ -10,6 +10,8 @@ from support.names import GPT2, S
 from support.oracle import oracle
 from support.servers import HOSTS, is_gone, serving, wait_until
 
+pytestmark = pytest.mark.slow("djl-dynamic")
+
 PROPERTIES = f"""
 option.model_id={GPT2}
 option.tgi_compat=true

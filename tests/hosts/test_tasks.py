@@ -13,7 +13,7 @@ from support.servers import CARPOOL, HOSTS, serving
 
 
 @pytest.mark.parametrize("host", HOSTS)
-@pytest.mark.variant("djl-dynamic")
+@pytest.mark.slow("djl-rolling", "djl-dynamic")
 def test_embeddings_for_every_client(host):
     texts = ["hi", words(100)]
     expected = close_to(shared_model(MINI).predict(texts))

@@ -56,6 +56,7 @@ def assert_serves(service, tiny):
     ("fault", "reason"),
     [("killed", "has died"), ("stopped", "rank_timeout"), ("raises", "one rank raised")],
 )
+@pytest.mark.slow("stopped")
 def test_requests_in_flight_get_an_error_and_the_group_restarts(
     service, tiny, triggers, fault, reason
 ):
@@ -76,6 +77,7 @@ def test_requests_in_flight_get_an_error_and_the_group_restarts(
     assert all(map(is_gone, old))
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_while_idle_is_noticed(service, tiny):
     assert_serves(service, tiny)
     ranks_under(os.getpid())[0].suspend()
@@ -95,7 +97,7 @@ def test_out_of_memory_on_all_ranks_shrinks_the_pass_without_a_restart(service, 
 
 
 @pytest.mark.parametrize("host", ["embedded", "djl-dynamic"])
-@pytest.mark.variant("djl-dynamic")
+@pytest.mark.slow
 def test_ranks_that_cannot_restart_end_the_serving_process(tiny, tmp_path, host):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     with serving(host, str(folder), tensor_parallel_degree=2) as server:

@@ -22,7 +22,7 @@ PROMPTS = ["a", "a longer prompt, to be padded", "b c"]
 
 
 @pytest.mark.parametrize(("name", "degree"), [("t5", 2), ("bloom", 2), ("mixtral", 2), ("phi3", 3)])
-@pytest.mark.variant("bloom", "mixtral", "phi3")
+@pytest.mark.slow("bloom", "mixtral", "phi3")
 def test_packed_and_padded_models_alike(tiny, name, degree):
     options = [{}, {}, {"num_beams": 2}]
     # T5 is the one that DeepSpeed's own choice of dtype would spoil.
@@ -85,6 +85,7 @@ open(os.path.join(sys.argv[2], os.environ["OMPI_COMM_WORLD_RANK"]), "w").write(j
 """
 
 
+@pytest.mark.slow
 def test_under_mpirun_the_first_process_launches_and_the_others_load_nothing(tiny, tmp_path):
     require(shutil.which("mpirun"), "Open MPI")
     zipfile.ZipFile(next(engine_jars().glob("python-*.jar"))).extractall(tmp_path / "engine")

@@ -43,7 +43,7 @@ def test_all_ranks_go_on_from_one_unseeded_draw(sharded):
     assert result["generated_text"] == again["generated_text"]
 
 
-@pytest.mark.variant(("embedded", 3))
+@pytest.mark.slow(("embedded", 3))
 def test_a_one_token_prompt_around_one_past_1024_tokens(sharded):
     for prompt in ("Hello", words(1200), "Hello"):
         result = sharded.post(ask(prompt, max_new_tokens=3)).json()

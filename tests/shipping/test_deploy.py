@@ -106,7 +106,8 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_made(aws, on_hub)
     assert aws.changes == []
 
 
-def test_the_degree_is_chosen_and_brings_deepspeed(aws, on_hub):
+def test_the_degree_is_chosen_and_brings_deepspeed(aws, on_hub, monkeypatch):
+    monkeypatch.delenv("OPTION_DTYPE")
     model_id = on_hub("org/13b", **LLAMA_13B)
     deploy("big", session=aws, model_id=model_id, role=ROLE, instance_type="ml.g4dn.12xlarge")
     boto3.client("s3").download_file(BUCKET, *inventory()["objects"], "model.tar.gz")

@@ -110,6 +110,7 @@ def test_object_detection():
 
 
 @pytest.mark.parametrize("name", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])
+@pytest.mark.slow("openai/whisper-tiny")
 def test_speech_recognition(name, caplog):
     files = [speech("hello world"), speech("the weather is very good today")] * 2
     plain, service = pipeline("automatic-speech-recognition", name), load_service(name)
