@@ -1,12 +1,13 @@
 """A real model at its peak rate, and then with ten times as many arrivals."""
 
 import asyncio
+import json
 import random
 import statistics
 import time
 from collections import defaultdict
 
-import aiohttp
+import httptools
 
 from support.in_process import ask
 from support.names import SMOL
@@ -23,42 +24,76 @@ def overload(host):
         return asyncio.run(_measure(server.url, alone))
 
 
+class _Link(asyncio.Protocol):
+    """The load shares the server's cores, and a full HTTP client would take a tenth of them."""
+
+    def connection_made(self, transport):
+        self.transport, self._parser = transport, httptools.HttpResponseParser(self)
+
+    def send(self, request):
+        self._body, self._reply = b"", asyncio.get_running_loop().create_future()
+        self.transport.write(request)
+        return self._reply
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_body(self, piece):
+        self._body += piece
+
+    def on_message_complete(self):
+        self._reply.set_result(json.loads(self._body))
+
+
+def _request(path, body):
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    return (head + body).encode()
+
+
 async def _measure(url, alone):
     seconds, rates = defaultdict(list), defaultdict(list)
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+    requests = [_request("/invocations", json.dumps(body)) for body in BODIES]
+    loop, port, idle = asyncio.get_running_loop(), int(url.rpartition(":")[2]), []
 
-        async def send():
-            number, sent = random.randrange(len(BODIES)), time.monotonic()
-            async with session.post("/invocations", json=BODIES[number]) as reply:
-                answer = await reply.json()
-            if answer.get("code") == 429:
-                seconds["refusal"].append(time.monotonic() - sent)
-            else:
-                assert answer == alone[number], answer
-                answered.append(time.monotonic())
+    async def call(request):
+        link = idle.pop() if idle else (await loop.create_connection(_Link, "127.0.0.1", port))[1]
+        answer = await link.send(request)
+        idle.append(link)
+        return answer
 
-        async def client():
-            while time.monotonic() < end:
-                await send()
+    async def send():
+        number, sent = random.randrange(len(BODIES)), time.monotonic()
+        answer = await call(requests[number])
+        if answer.get("code") == 429:
+            seconds["refusal"].append(time.monotonic() - sent)
+        else:
+            assert answer == alone[number], answer
+            answered.append(time.monotonic())
 
-        async def ping():
-            while (sent := time.monotonic()) < end:
-                async with session.get("/ping", raise_for_status=True):
-                    seconds["ping"].append(time.monotonic() - sent)
-                await asyncio.sleep(1)
+    async def client():
+        while time.monotonic() < end:
+            await send()
 
-        for load in ("peak", "overload") * TURNS:
-            answered, due = [], time.monotonic()
-            start, end = due + SETTLING_SECONDS, due + SECONDS
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(ping())
-                for _ in range(MAX_REQUESTS if load == "peak" else 0):
-                    tasks.create_task(client())
-                while load == "overload" and due < end:
-                    due += random.expovariate(10 * max(rates["peak"]))
-                    await asyncio.sleep(due - time.monotonic())
-                    tasks.create_task(send())
-            rates[load].append(_rate(answered, start, end))
+    async def ping():
+        while (sent := time.monotonic()) < end:
+            assert await call(_request("/ping", "")) == {"status": "Healthy"}
+            seconds["ping"].append(time.monotonic() - sent)
+            await asyncio.sleep(1)
+
+    for load in ("peak", "overload") * TURNS:
+        answered, due = [], time.monotonic()
+        start, end = due + SETTLING_SECONDS, due + SECONDS
+        async with asyncio.timeout(10 * SECONDS), asyncio.TaskGroup() as tasks:
+            tasks.create_task(ping())
+            for _ in range(MAX_REQUESTS if load == "peak" else 0):
+                tasks.create_task(client())
+            while load == "overload" and due < end:
+                due += random.expovariate(10 * max(rates["peak"]))
+                await asyncio.sleep(due - time.monotonic())
+                tasks.create_task(send())
+        rates[load].append(_rate(answered, start, end))
+        while idle:
+            idle.pop().transport.close()
     peak, useful = (statistics.mean(rates[load]) for load in ("peak", "overload"))
     return peak, useful, statistics.median(seconds["refusal"]), max(seconds["ping"])
 

@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
-from carpool.protocol.wire import RawRequest, is_data_set
+from carpool.protocol.wire import RawRequest, Reply, is_data_set
 from carpool_deploy.hosts import openapi, sagemaker
 from carpool_deploy.hosts.async_calls import AsyncCalls
 from carpool_deploy.hosts.backend import Parts
@@ -64,6 +64,7 @@ class _Routes:
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
+        self._door.check_room()  # The shortest way out: every refusal takes time from the model.
         content_type = request.headers.get("Content-Type")
         is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
         if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
@@ -126,4 +127,5 @@ def _error_response(request: Request, error: Exception) -> Response:
         body = {"error": message, "code": error.status_code}
         return JSONResponse(body, error.status_code, error.headers)
     assert isinstance(error, CarpoolError)
-    return JSONResponse(error.as_json(), error.code)
+    reply = Reply.refusal(error)
+    return Response(reply.body, reply.status, reply.headers)
