@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +8,8 @@ from carpool.settings import Settings
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.tuning import report, search
 from carpool_deploy.tuning.delay import best_delay_ms
-from carpool_deploy.tuning.search import Choice, Search
+from carpool_deploy.tuning.scores import Choice
+from carpool_deploy.tuning.search import Search
 from carpool_deploy.tuning.trial import Finished
 from support.commands import carpool, write_lines
 
@@ -25,7 +27,7 @@ class Modelled:
         rows = load.rows
         return [Finished(seconds, [20] * rows, [0] * rows, [seconds] * rows)] * self.count
 
-    def __exit__(self):
+    def close(self):
         pass
 
 
@@ -37,12 +39,37 @@ def test_the_smallest_batch_within_5_percent_of_the_top(monkeypatch, goal_ms, ro
     searching = Search(settings := Settings(served_model_name="<b>x"), [], 600, goal_ms)
     best = searching.run(with_shapes=False)
     assert best.choice[:2] == (1, rows) and best.choice.tokens >= 512
-    result = report.summarise(searching, best, settings, goal_ms, price=3.6)
+    result = report.summarise(searching, best, settings, price=3.6)
     assert result["meets_goal"] == is_met
     assert result["chosen"]["cost_per_million"] == pytest.approx((10 + rows) / rows)
     assert "<b>" not in report.page(result) and "Per million inputs" in report.page(result)
     top = rows if goal_ms else 256
     assert searching.grid(Choice(1, 1, 1024)) == pytest.approx((1 / 11) / (top / (10 + top)))
+
+
+class BetterApart(Modelled):
+    """Two copies beat one by a third, and each trial takes its two waves on a pretended clock."""
+
+    now = 0.0
+
+    def measure(self, load):
+        seconds = (10 + load.rows) / 100 * (1.5 if self.count > 1 else 1)
+        BetterApart.now += seconds + max(seconds, load.seconds)
+        if BetterApart.now > load.give_up_at:
+            return None
+        rows = load.rows
+        return [Finished(seconds, [20] * rows, [0] * rows, [seconds] * rows)] * self.count
+
+
+@pytest.mark.parametrize(("budget", "share"), [(10, 0.75), (30, 0.9), (120, 0.95)])
+def test_a_short_budget_still_reaches_the_replicas(monkeypatch, budget, share):
+    monkeypatch.setattr(search, "Replicas", BetterApart)
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: BetterApart.now))
+    monkeypatch.setattr(search.machine, "cores", lambda: 2)
+    monkeypatch.setattr(search.machine, "free_memory", lambda: 2**30)
+    searching = Search(Settings(), [], budget, None)
+    chosen = searching.run(with_shapes=False).choice
+    assert chosen.replicas == 2 and searching.grid(chosen) > share
 
 
 def test_no_wait_is_recommended_where_a_batch_saves_nothing():

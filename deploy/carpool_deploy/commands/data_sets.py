@@ -168,7 +168,8 @@ def tune(
     from carpool_deploy.bulk.dataset import Dataset, Reading
     from carpool_deploy.bundles.bundle import Bundle
     from carpool_deploy.tuning import report
-    from carpool_deploy.tuning.search import Search, take_sample
+    from carpool_deploy.tuning.sample import take_sample
+    from carpool_deploy.tuning.search import Search
 
     set_up_logging(logging.WARNING)
     opened, overrides = Bundle.open(), overrides_from(model, settings)
@@ -178,7 +179,7 @@ def tune(
         Search(chosen, take_sample(Dataset(source, reading)), budget, latency_ms)
     ) as search:
         best = search.run(with_shapes=shapes or bool(chosen.shapes))
-        result = report.summarise(search, best, chosen, latency_ms, price)
+        result = report.summarise(search, best, chosen, price)
         if grid:
             result["share_of_grid_best"] = share = search.grid(best.choice)
             say(f"Measured again, the choice reaches {share:.0%} of the grid's best.")

@@ -2,7 +2,7 @@
 
 import multiprocessing
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from carpool import startup
 from carpool.errors import CarpoolError, SetupError
@@ -14,7 +14,6 @@ from carpool_deploy.tuning.trial import Finished, Load, Sample, measure
 class Replicas:
     def __init__(self, settings: Settings, count: int, sample: Sample) -> None:
         context = multiprocessing.get_context("spawn")
-        self.count = count
         self._links, self._processes = [], []
         for _ in range(count):
             ours, theirs = context.Pipe()
@@ -34,10 +33,7 @@ class Replicas:
         results = self._answers()
         return None if None in results else results
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         for process in self._processes:
             process.kill()
             process.join()
@@ -49,7 +45,7 @@ class Replicas:
             answers = [SetupError("a copy of the model died, perhaps for lack of memory")]
         for answer in answers:
             if isinstance(answer, CarpoolError):
-                self.__exit__()
+                self.close()
                 raise answer
         return answers
 

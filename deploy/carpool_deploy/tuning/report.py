@@ -10,7 +10,8 @@ import javaproperties
 from carpool.protocol.wire import decode_text
 from carpool.settings import Settings
 from carpool_deploy.bundles.properties import PROPERTIES_FILE, key_of
-from carpool_deploy.tuning.search import Point, Search
+from carpool_deploy.tuning.scores import Point
+from carpool_deploy.tuning.search import Search
 
 FORMAT_VERSION = 1
 
@@ -23,9 +24,8 @@ pre{background:#f4f4f4;padding:1rem}svg{width:100%;font-size:12px}"""
 _LEFT, _TOP, _WIDTH, _HEIGHT = 64, 16, 620, 280
 
 
-def summarise(
-    search: Search, best: Point, settings: Settings, goal_ms: float | None, price: float | None
-) -> Result:
+def summarise(search: Search, best: Point, settings: Settings, price: float | None) -> Result:
+    scores = search.scores
     unit = "tokens" if best.new_tokens_per_s else "inputs"
 
     def row(point: Point) -> Result:
@@ -40,12 +40,12 @@ def summarise(
     return {
         "version": FORMAT_VERSION,
         "model": settings.model_name,
-        "goal_ms": goal_ms,
-        "meets_goal": search.is_timely(best),
+        "goal_ms": scores.goal_ms,
+        "meets_goal": scores.is_timely(best),
         "cost_unit": unit,
         "settings": search.settings_for(best.choice),
         "chosen": row(best),
-        "trials": [row(search.points[choice]) for choice in sorted(search.points)],
+        "trials": [row(scores.points[choice]) for choice in sorted(scores.points)],
     }
 
 

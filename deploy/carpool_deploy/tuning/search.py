@@ -1,61 +1,26 @@
-"""Searches one setting at a time, within a budget of seconds."""
+"""Searches coarsely over replicas and batch caps, then closely around the best."""
 
 import math
-import random
-import statistics
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import product
 
 from carpool import machine
 from carpool.errors import SetupError
 from carpool.settings import Settings
-from carpool_deploy.bulk.dataset import Dataset
-from carpool_deploy.bulk.runners import chunks
 from carpool_deploy.terminal import say
 from carpool_deploy.tuning.delay import best_delay_ms
 from carpool_deploy.tuning.replicas import Replicas
-from carpool_deploy.tuning.trial import Finished, Load, Sample, percentile_95
+from carpool_deploy.tuning.scores import Choice, Point, Scores
+from carpool_deploy.tuning.trial import Load, Sample
 
-NEARLY = 0.95
-_TRIALS = 36
-_FINALISTS = 3
+_TRIALS_PER_STAGE = 14  # Each number of replicas is a stage, and so is the close search.
+_COARSE_SHARE = 0.55
+_COARSE_STEP = 4
+_RUNS_TO_BELIEVE = 3
 _MOST_REPLICAS = 8
 _MOST_ROWS = 256
-_SAMPLE_ROWS, _SAMPLE_BYTES = 2000, 256 * machine.MIB
-
-
-class Choice(NamedTuple):
-    """In order of what makes one smaller than another."""
-
-    replicas: int
-    rows: int
-    tokens: int
-    shapes: str = ""
-
-
-@dataclass
-class Point:
-    choice: Choice
-    runs: list[list[Finished]] = field(default_factory=list)
-    inputs_per_s: float = 0
-    new_tokens_per_s: float = 0
-    p95_ms: float = 0
-
-
-def take_sample(dataset: Dataset) -> Sample:
-    """Shuffled, because a file is often sorted and a short trial reads only the start."""
-    asks = islice((ask for ask in dataset.asks() if not ask.error), _SAMPLE_ROWS)
-    sample = [
-        (ask.input, ask.parameters or {})
-        for ask in next(chunks(asks, _SAMPLE_ROWS, _SAMPLE_BYTES), [])
-    ]
-    if not sample:
-        raise SetupError(f"no row of {dataset.place} can be used: {next(dataset.asks()).error}")
-    random.Random(0).shuffle(sample)
-    return sample
+_SHAPE_STEP = 16
 
 
 class Search:
@@ -63,50 +28,46 @@ class Search:
         self, settings: Settings, sample: Sample, budget: float, goal_ms: float | None
     ) -> None:
         # The sample is sent over and over, and must not be found in the cache.
-        self._settings = replace(settings, prefix_caching=False)
-        self._sample, self._goal_ms = sample, goal_ms
-        self._slice = budget / _TRIALS
-        self._budget = budget
-        self._ends_at = math.inf
+        self._settings = replace(
+            settings, prefix_caching=False, max_batch_inputs=_MOST_ROWS, max_batch_tokens=None
+        )
+        self._sample, self._budget = sample, budget
         self._is_dynamic = settings.batch_size > 1
+        self.scores = Scores(goal_ms)
         self._copies: Replicas | None = None
         self._layout: tuple[int, str] | None = None
-        self.points: dict[Choice, Point] = {}
-        self._caps: list[int] = []
-        self._budgets: list[int] = []
+        self._seconds_left = budget
+        self._trial_seconds = 0.0
         self._counts = [1]
+        self._caps: list[int] = []
+        self._token_budgets: list[int] = []
 
     def run(self, with_shapes: bool) -> Point:
-        """The smallest choice that meets the goal with nearly the top throughput."""
-        default_tokens = self._begin()
-        self._climb(Choice(1, rows, default_tokens) for rows in self._caps)
-        if not self.points:
+        self._size_up(may_replicate=not with_shapes)
+        for count in self._counts:
+            self._climb(count, _COARSE_SHARE * self._budget / len(self._counts))
+        if not self.scores.points:
             raise SetupError("not even one input finished in time; raise --budget")
-        top = self.fastest().choice
-        for tokens in self._budgets:
-            self._try(top._replace(tokens=tokens), once=True)
         if with_shapes:
-            return self._among_shapes(self.recommended().choice)
-        self._confirm()
-        top = self.fastest().choice
-        for count in self._counts[1:]:
-            caps = [rows for rows in self._caps if top.rows // (4 * count) <= rows <= top.rows]
-            self._climb(top._replace(replicas=count, rows=rows) for rows in caps)
-            self._confirm()
-        return self.recommended()
+            return self._among_shapes(self.scores.recommended().choice)
+        top = self.scores.fastest().choice
+        for tokens in self._token_budgets[:-1]:
+            if self._seconds_left > (1 - _COARSE_SHARE) * self._budget / 2:
+                self._try(top._replace(tokens=tokens))
+        while (choice := self._most_in_doubt()) and self._try(choice):
+            pass
+        return self.scores.recommended()
 
     def grid(self, chosen: Choice) -> float:
         """Measures every combination afresh, and returns the choice's share of the best."""
-        self._ends_at, self.points = math.inf, {}
-        for count in self._counts:
-            for choice in (Choice(count, r, t) for r in self._caps for t in self._budgets):
-                self._try(choice)
-        best = self.fastest().choice
-        for choice in {best, chosen}:  # The best of many is partly luck, so both run again.
-            self.points.pop(choice, None)
-            for _ in range(_FINALISTS):
-                self._try(choice)
-        return self.points[chosen].inputs_per_s / self.points[best].inputs_per_s
+        self._seconds_left, self.scores = math.inf, Scores(self.scores.goal_ms)
+        for combination in product(self._counts, self._caps, self._token_budgets):
+            self._try(Choice(*combination, chosen.shapes))
+        best, points = self.scores.fastest().choice, self.scores.points
+        points.clear()  # The best of many is partly luck, so both run again, in turns.
+        for choice in [*{best, chosen}] * _RUNS_TO_BELIEVE:
+            self._try(choice)
+        return points[chosen].inputs_per_s / points[best].inputs_per_s
 
     def settings_for(self, choice: Choice) -> dict[str, str]:
         """As keys of `serving.properties`."""
@@ -116,137 +77,98 @@ class Search:
         if choice.shapes:
             chosen["option.shapes"] = choice.shapes
         if self._is_dynamic:
-            alike = [p for p in self.points.values() if p.choice.replicas == choice.replicas]
-            alike.sort(key=lambda point: point.choice == choice)
-            seconds = {
-                p.choice.rows: p.choice.rows * choice.replicas / p.inputs_per_s for p in alike
-            }
+            points = self.scores.points
+            alike = [points[other] for other in points if other.replicas == choice.replicas]
+            seconds = {point.choice.rows: point.wave_seconds for point in [*alike, points[choice]]}
             size = max(2, choice.rows)  # 1 would mean rolling mode.
             chosen |= {"option.rolling_batch": "disable", "batch_size": size}
             chosen["max_batch_delay"] = best_delay_ms(seconds, size)
         return {key: str(value) for key, value in chosen.items()}
 
-    def fastest(self, points: Iterable[Point] | None = None) -> Point:
-        points = list(points or self.points.values())
-        timely = [point for point in points if self.is_timely(point)]
-        if not timely:
-            return min(points, key=lambda point: point.p95_ms)
-        return max(timely, key=lambda point: point.inputs_per_s)
-
-    def recommended(self, points: Iterable[Point] | None = None) -> Point:
-        points = list(points or self.points.values())
-        top = self.fastest(points)
-        near = [
-            p for p in points if self.is_timely(p) and p.inputs_per_s >= NEARLY * top.inputs_per_s
-        ]
-        return min(near or [top], key=lambda point: (len(point.choice.shapes), point.choice))
-
-    def is_timely(self, point: Point) -> bool:
-        return not self._goal_ms or point.p95_ms <= self._goal_ms
-
     def close(self) -> None:
         if self._copies:
-            self._copies.__exit__()
+            self._copies.close()
         self._copies = self._layout = None
 
-    def _begin(self) -> int:
-        """Loading is not charged to the budget. Returns the default token budget."""
-        own = self._settings
-        self._settings = replace(own, max_batch_inputs=_MOST_ROWS, max_batch_tokens=None)
+    def _size_up(self, may_replicate: bool) -> None:
+        """Loads one copy, to learn what there is to choose from."""
         free = machine.free_memory()
         copies = self._load(1, "")
-        self._caps = [2**power for power in range(copies.rows.bit_length())]
-        self._budgets = [copies.tokens // part for part in (8, 4, 2, 1)]
-        if not copies.on_gpu and own.tensor_parallel_degree == 1:
+        self._caps = _powers_of_two(copies.rows)
+        self._token_budgets = [copies.tokens // part for part in (8, 4, 2, 1)]
+        if may_replicate and not copies.on_gpu and self._settings.tensor_parallel_degree == 1:
             room = free // max(1, 2 * (free - machine.free_memory()))
-            most = min(machine.cores(), room, _MOST_REPLICAS)
-            self._counts = [2**power for power in range(max(1, most).bit_length())]
-        self._ends_at = time.monotonic() + self._budget
-        return copies.tokens
+            self._counts = _powers_of_two(max(1, min(machine.cores(), room, _MOST_REPLICAS)))
+        self._trial_seconds = self._budget / _TRIALS_PER_STAGE / (len(self._counts) + 1)
 
-    def _load(self, count: int, shapes: str) -> Replicas:
-        if not self._copies or self._layout != (count, shapes):
-            self.close()
-            began, settings = time.monotonic(), self._settings
-            threads = (settings.threads or machine.cores()) // count or 1
-            settings = replace(settings, threads=threads, shapes=shapes or None)
-            self._copies, self._layout = Replicas(settings, count, self._sample), (count, shapes)
-            self._ends_at += time.monotonic() - began
-        return self._copies
-
-    def _climb(self, choices: Iterable[Choice]) -> None:
-        """Stops when the goal is missed, or two doublings in a row gain nothing."""
-        rates: list[float] = []
-        stop_at = time.monotonic() + (self._ends_at - time.monotonic()) / 2
-        for choice in choices:
-            if not (point := self._try(choice, once=True)) or not self.is_timely(point):
+    def _climb(self, count: int, seconds: float) -> None:
+        """Ever larger batches, until one misses the goal or would not fit in the time."""
+        reserve = self._seconds_left - seconds
+        point = self._try(Choice(count, 1, self._token_budgets[-1]))
+        while point and self.scores.is_timely(point):
+            rows = point.choice.rows
+            most_waves = (self._seconds_left - reserve) / point.wave_seconds
+            # A trial takes two waves. Batching shortens them, so one is counted.
+            larger = [n for n in self._caps if 1 < n / rows <= min(_COARSE_STEP, most_waves)]
+            if not larger:
                 return
-            rates.append(point.inputs_per_s)
-            has_levelled = len(rates) > 2 and NEARLY * max(rates[-2:]) < max(rates[:-2])
-            if has_levelled or time.monotonic() > stop_at:
-                return
+            point = self._try(point.choice._replace(rows=larger[-1]))
+            if point and larger[1:] and not self.scores.is_timely(point):
+                self._try(point.choice._replace(rows=larger[0]))
 
-    def _confirm(self) -> None:
-        """The leaders run again, since one short trial can flatter."""
-        loaded = [
-            p for p in self.points.values() if (p.choice.replicas, p.choice.shapes) == self._layout
-        ]
-        leaders = sorted(filter(self.is_timely, loaded), key=lambda point: -point.inputs_per_s)
-        if leaders:
-            for choice in {p.choice for p in (*leaders[:_FINALISTS], self.recommended(loaded))}:
-                self._try(choice)
+    def _most_in_doubt(self) -> Choice | None:
+        """A leader whose one short trial may have flattered it, or an untried neighbour."""
+        points = self.scores.points
+        top, small = self.scores.fastest().choice, self.scores.recommended().choice
+        neighbours = top._replace(rows=2 * top.rows), small._replace(rows=small.rows // 2)
+        wanted = [(top, 2), (small, 2), *((n, 1) for n in neighbours if n.rows in self._caps)]
+        wanted += [(small, _RUNS_TO_BELIEVE), (top, _RUNS_TO_BELIEVE)]
+        return next(
+            (c for c, runs in wanted if c not in points or len(points[c].runs) < runs), None
+        )
 
     def _among_shapes(self, best: Choice) -> Point:
-        lengths = sorted(n for _, n in self._token_counts())
-        cuts = [-(-lengths[int(share * (len(lengths) - 1))] // 16) * 16 for share in (0.5, 0.9, 1)]
-        found = []
-        for sizes, chosen in (
-            ({1, best.rows}, cuts[2:]),
-            ({1, best.rows // 4 or 1, best.rows}, cuts),
-        ):
-            shapes = "x".join(",".join(map(str, sorted({*part}))) for part in (sizes, chosen))
-            tokens = max(best.tokens, best.rows * cuts[-1])
+        lengths = sorted(self.scores.prompt_tokens)
+        cuts = [
+            math.ceil(lengths[int(share * (len(lengths) - 1))] / _SHAPE_STEP) * _SHAPE_STEP
+            for share in (0.5, 0.9, 1)
+        ]
+        few = {1, best.rows}, cuts[-1:]
+        many = {1, best.rows // 4 or 1, best.rows}, cuts
+        tokens, found = max(best.tokens, best.rows * cuts[-1]), []
+        for grid in (few, many):
+            shapes = "x".join(",".join(map(str, sorted({*sizes}))) for sizes in grid)
             found.append(self._try(best._replace(tokens=tokens, shapes=shapes.removesuffix("x0"))))
         if not any(found):
             raise SetupError("no time was left for fixed shapes; raise --budget")
-        return self.recommended(filter(None, found))
+        return self.scores.recommended(filter(None, found))
 
-    def _try(self, choice: Choice, once: bool = False) -> Point | None:
-        if once and choice in self.points:
-            return self.points[choice]
-        if time.monotonic() >= self._ends_at:
+    def _try(self, choice: Choice) -> Point | None:
+        """Loading is not charged to the budget. `None` if time ran out."""
+        if self._seconds_left <= 0:
             return None
         copies = self._load(choice.replicas, choice.shapes)
-        load = Load(choice.rows, choice.tokens, self._slice, self._ends_at, self._is_dynamic)
-        if not (results := copies.measure(load)):
+        began = time.monotonic()
+        give_up_at = began + self._seconds_left
+        run = copies.measure(
+            Load(choice.rows, choice.tokens, self._trial_seconds, give_up_at, self._is_dynamic)
+        )
+        self._seconds_left = give_up_at - time.monotonic()
+        if not run:
             return None
-        point = self.points.setdefault(choice, Point(choice))
-        point.runs.append(results)
-        self._score()
+        point = self.scores.record(choice, run)
         name = f"{choice.replicas} x {choice.rows} rows, {choice.shapes or choice.tokens} tokens"
         say(f"{name}: {point.inputs_per_s:,.1f} inputs/s, p95 {point.p95_ms:,.0f} ms")
         return point
 
-    def _token_counts(self) -> list[tuple[int, int]]:
-        runs = (each for point in self.points.values() for run in point.runs for each in run)
-        return [
-            pair for run in runs for pair in zip(run.new_tokens, run.prompt_tokens, strict=True)
-        ]
+    def _load(self, count: int, shapes: str) -> Replicas:
+        if not self._copies or self._layout != (count, shapes):
+            self.close()
+            threads = (self._settings.threads or machine.cores()) // count or 1
+            settings = replace(self._settings, threads=threads, shapes=shapes or None)
+            self._copies, self._layout = Replicas(settings, count, self._sample), (count, shapes)
+        return self._copies
 
-    def _score(self) -> None:
-        """Trials reach different inputs of the sample, so they are compared by tokens done."""
-        counts = self._token_counts()
-        mean_new = statistics.fmean(new for new, _ in counts)
-        mean_work = statistics.fmean(map(sum, counts)) or 1
-        for point in self.points.values():
-            rates = [
-                sum(
-                    (sum(r.prompt_tokens + r.new_tokens) or len(r.latencies)) / r.seconds
-                    for r in run
-                )
-                for run in point.runs
-            ]
-            point.inputs_per_s = statistics.mean(rates) / mean_work
-            point.new_tokens_per_s = point.inputs_per_s * mean_new
-            latencies = [each for run in point.runs for copy in run for each in copy.latencies]
-            point.p95_ms = percentile_95(latencies) * 1000
+
+def _powers_of_two(most: int) -> list[int]:
+    return [2**power for power in range(most.bit_length())]
