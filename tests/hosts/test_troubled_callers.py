@@ -1,6 +1,7 @@
 """Callers who stall, trickle or announce too much, a stuck pass and a full disk."""
 
 import json
+import re
 import resource
 import socket
 import time
@@ -91,6 +92,56 @@ def test_a_reader_that_stalls_is_cut_off(host):
         wait_until(lambda: "stopped reading" in host.log, seconds=30)
         with pytest.raises(IncompleteRead):
             connection.getresponse().read()
+
+
+def connect(server):
+    link = socket.socket()
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+    link.settimeout(10)
+    link.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    return link
+
+
+def until_closed(link):
+    return b"".join(iter(lambda: link.recv(2**20), b""))
+
+
+def test_a_whole_reply_that_is_never_read_is_dropped(host):
+    body = json.dumps(ask(["a"] * 16, max_new_tokens=200, top_n_tokens=20, ignore_eos=True))
+    before = host.log.count("stopped reading")
+    with connect(host) as link:
+        link.sendall(f"POST / HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: host.log.count("stopped reading") > before, seconds=30)
+        head, _, rest = until_closed(link).partition(b"\r\n\r\n")
+    assert len(rest) < int(re.search(rb"(?i)content-length: (\d+)", head)[1])
+
+
+@pytest.mark.parametrize(
+    ("sent", "statuses"),
+    [
+        (b"", []),
+        (b"GET /ping HTTP/1.1\r\nSlow: a", [b"408"]),
+        (b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 70_000, [b"413"]),
+        (b"GET /ping HTTP/1.1\r\n\r\n", [b"200", b"408"]),
+        (b"GET /ping HTTP/1.1\r\nContent-Length: 9999\r\n\r\n", [b"200"]),
+    ],
+    ids=["silent", "slow headers", "long headers", "slow second request", "unwanted body"],
+)
+def test_a_connection_that_gets_nowhere_is_closed(host, sent, statuses):
+    with connect(host) as link:
+        link.sendall(sent)
+        for letter in b"GET" if b"200" in statuses else b"":
+            time.sleep(0.2)
+            link.send(bytes([letter]))
+        assert re.findall(rb"HTTP/1.1 (\d+)", until_closed(link)) == statuses
+
+
+def test_a_connection_may_rest_between_requests(host):
+    with connect(host) as link:
+        for pause in (0, 1.5):
+            time.sleep(pause)
+            link.sendall(b"HEAD /ping HTTP/1.1\r\n\r\n")
+            assert link.recv(999).startswith(b"HTTP/1.1 200")
 
 
 def test_during_a_stuck_pass_refusals_still_leave_and_ping_says_so(host, bundle):

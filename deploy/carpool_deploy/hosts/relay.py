@@ -1,24 +1,20 @@
-"""Sends a reply's parts as they come, and stops the work if the caller leaves or stops reading."""
+"""Sends a reply's parts as they come, and stops the work if the caller leaves."""
 
 import asyncio
-import logging
 from contextlib import aclosing, suppress
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from carpool_deploy.hosts.backend import Parts
 from carpool_deploy.hosts.uploads import Upload
-
-log = logging.getLogger(__name__)
 
 
 class Relay(Response):
     """Unlike a `StreamingResponse`, it waits for the first part before it commits to a status."""
 
-    def __init__(self, parts: Parts, patience: float, upload: Upload | None = None) -> None:
+    def __init__(self, parts: Parts, upload: Upload | None = None) -> None:
         self._parts = parts
-        self._patience = patience
         self._upload = upload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,17 +45,6 @@ class Relay(Response):
                         {"type": "http.response.start", "status": part.status, "headers": headers}
                     )
                     has_begun = True
-                body = {"type": "http.response.body", "body": part.body, "more_body": not part.last}
-                if not await self._is_taken(send, body):
-                    log.warning("Cutting off a caller who has stopped reading (client_timeout)")
-                    return
-
-    async def _is_taken(self, send: Send, message: Message) -> bool:
-        while True:
-            may_read_later = self._upload and self._upload.is_arriving
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience):
-                    await send(message)
-                return True
-            if not may_read_later:
-                return False
+                await send(
+                    {"type": "http.response.body", "body": part.body, "more_body": not part.last}
+                )

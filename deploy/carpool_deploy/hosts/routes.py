@@ -60,7 +60,6 @@ class _Routes:
     def __init__(self, door: Door) -> None:
         self._door = door
         self._backend = door.backend
-        self._patience = door.backend.settings.client_timeout
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
@@ -68,20 +67,20 @@ class _Routes:
         content_type = request.headers.get("Content-Type")
         is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
         if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
-            upload = Upload(self._patience)
+            upload = Upload(self._backend.settings.client_timeout)
             parts = self._door.invoke(RawRequest(b"", content_type, more=upload.take))
-            return Relay(with_errors(spooled(parts)), self._patience, upload)
-        return Relay(await self._invoke(request), self._patience)
+            return Relay(with_errors(spooled(parts)), upload)
+        return Relay(await self._read_and_invoke(request, "Accept"))
 
     async def openai(self, request: Request) -> Response:
-        return Relay(with_openai_errors(await self._invoke(request)), self._patience)
+        return Relay(with_openai_errors(await self._invoke(request)))
 
     async def endpoint(self, request: Request) -> Response:
-        return Relay(sagemaker.invoke_endpoint(await self._invoke(request)), self._patience)
+        return Relay(sagemaker.invoke_endpoint(await self._invoke(request)))
 
     async def endpoint_stream(self, request: Request) -> Response:
         parts = await self._invoke(request, "X-Amzn-SageMaker-Accept")
-        return Relay(sagemaker.invoke_endpoint_with_response_stream(parts), self._patience)
+        return Relay(sagemaker.invoke_endpoint_with_response_stream(parts))
 
     async def ping(self, request: Request) -> Response:
         if fault := await self._backend.status("fault"):
@@ -111,8 +110,15 @@ class _Routes:
         return JSONResponse(openapi.document())
 
     async def _invoke(self, request: Request, accept_header: str = "Accept") -> Parts:
+        """For a route that gives errors a shape of its own, so that they must come as parts."""
         try:
             self._door.check_room()
+        except CarpoolError as error:
+            return refusal(error)
+        return await self._read_and_invoke(request, accept_header)
+
+    async def _read_and_invoke(self, request: Request, accept_header: str) -> Parts:
+        try:
             body = await read_body(request, self._backend.settings)
         except CarpoolError as error:
             return refusal(error)

@@ -6,6 +6,8 @@ import signal
 import socket
 import threading
 from contextlib import closing, suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,6 +16,7 @@ from carpool.errors import SetupError
 from carpool_deploy.api_key import VARIABLE
 from carpool_deploy.hosts.access import Access, is_local
 from carpool_deploy.hosts.backend import Backend
+from carpool_deploy.hosts.connection import Connection
 from carpool_deploy.hosts.door import Door
 from carpool_deploy.hosts.routes import build_app
 
@@ -66,8 +69,10 @@ def warn_if_open(address: str, key: str | None) -> None:
 class _Http(threading.Thread):
     def __init__(self, app: ASGIApp, door: Door, listener: socket.socket) -> None:
         super().__init__(name="http", daemon=True)
+        connection: Any = partial(Connection, patience=door.backend.settings.client_timeout)
         config = uvicorn.Config(
             app,
+            http=connection,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -89,14 +94,18 @@ class _Http(threading.Thread):
 
     def stop(self, drain_seconds: int) -> None:
         """Requests that are still open after that get an error, and a moment to be sent it."""
-        self._server.config.timeout_graceful_shutdown = drain_seconds + 1
         self._server.should_exit = True
         with suppress(RuntimeError):  # The loop has already closed.
             self._loop.call_soon_threadsafe(self._drain, drain_seconds)
 
     def _drain(self, seconds: int) -> None:
         self._door.close_in(seconds)
-        self._loop.call_later(seconds + 1, setattr, self._server, "force_exit", True)
+        self._loop.call_later(seconds + 1, self._hang_up)
+
+    def _hang_up(self) -> None:
+        self._server.force_exit = True
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
 
 
 def _listen(host: str, port: int) -> socket.socket:
