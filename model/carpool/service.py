@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from carpool.jobs import Job
 from carpool.monitor import Monitor
 from carpool.protocol.data_sets import DataSet
 from carpool.protocol.hooks import Hooks
-from carpool.protocol.request import AnyRequest, Refused, Request
+from carpool.protocol.request import AnyRequest, Context, Refused, Request
 from carpool.protocol.wire import RawRequest, is_data_set
 from carpool.settings import Settings
 
@@ -31,10 +30,9 @@ class Service:
     def __init__(self, engine: Engine[Any], settings: Settings, hooks: Hooks) -> None:
         self.engine = engine
         self.settings = settings
-        self._hooks = hooks
         self._admission = Admission(settings, engine.max_rows)
-        self._for_parsing = replace(settings, max_batch_inputs=engine.max_rows)
         self.monitor = Monitor(self._admission, engine)
+        self._context = Context(settings, hooks, self._admission.check_count, self.monitor.error)
         self._open: set[Job] = set()
         self._deadlines: dict[Job, float] = {}
         self.data_sets: list[DataSet] = []
@@ -61,10 +59,10 @@ class Service:
 
     def parse(self, raw: RawRequest) -> AnyRequest:
         if not is_data_set(raw.content_type):
-            return Request(raw, self._for_parsing, self._hooks, self.monitor.error)
+            return Request(raw, self._context)
         window = min(WINDOW_BATCHES * self.engine.max_rows, self._admission.max_rows // 4 or 1)
         try:  # It is let in once, with room for a window, and never refused midway.
-            data_set = DataSet(raw, self._for_parsing, self._hooks, self.monitor.error, window)
+            data_set = DataSet(raw, self._context, window)
             self._admission.check_rows(data_set.rows, promised=sum(d.room for d in self.data_sets))
         except CarpoolError as error:
             self.monitor.error(error)

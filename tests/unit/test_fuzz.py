@@ -4,19 +4,20 @@ import json
 from contextlib import suppress
 from encodings.aliases import aliases
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.batching.shapes import parse_shapes
 from carpool.errors import CarpoolError
 from carpool.protocol.data_sets import DataSet
-from carpool.protocol.hooks import Hooks
+from carpool.protocol.records import Lines
 from carpool.protocol.request import Request
 from carpool.protocol.tool_calls import Tool, ToolCallReader
 from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest
-from carpool.settings import Settings
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.client import streams
+from support.parsing import context
 
 MARKS = ['"', ",", "\r", "\n", "[", "]", "{", "}", ":", "\\", "\0", " ", "1", "e", "a", "\ufeff"]
 WORDS = ['"inputs"', '{"index":', '"error"', '{"code":', "null", "NaN", "9" * 5000, "\\ud800"]
@@ -27,7 +28,6 @@ CHARSETS = st.sampled_from(["", "punycode", "idna", "undefined", *sorted({*alias
 PARAMETERS = (
     st.builds("; charset={}".format, CHARSETS) | st.just("") | TEXT.map("; charset*=".__add__)
 )
-SETTINGS = Settings(task="text-generation")
 
 many = settings(max_examples=500)
 
@@ -35,7 +35,7 @@ many = settings(max_examples=500)
 @many
 @given(BYTES, st.sampled_from([JSON, "text/plain", "image/png", "x"]), PARAMETERS)
 def test_a_body(body, media_type, parameters):
-    request = Request(RawRequest(body, media_type + parameters), SETTINGS, Hooks())
+    request = Request(RawRequest(body, media_type + parameters), context())
     reply = request.reply(request.jobs)
     assert reply.status in (200, 400, 415)
     assert reply.status == 200 or json.loads(reply.body.encode())["error"].isprintable()
@@ -48,7 +48,7 @@ def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameter
         raw = RawRequest(body, media_type + parameters, more=more)
         errors = []
         try:
-            data_set = DataSet(raw, SETTINGS, Hooks(), errors.append, window=1000)
+            data_set = DataSet(raw, context(errors.append), window=1000)
         except CarpoolError as refusal:
             return refusal.code
         data_set.rows = 1000
@@ -57,6 +57,26 @@ def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameter
         return prompts, len(errors)
 
     assert read(b"".join(pieces)) == read(b"", iter([*pieces, b""]).__next__)
+
+
+@pytest.mark.parametrize(
+    ("saved", "mark", "stated"),
+    [("utf-16-le", "", "utf-16"), ("utf-32-be", "", "utf-32"), ("utf-32-le", "\ufeff", None)],
+)
+def test_wide_charsets_with_and_without_a_mark(saved, mark, stated):
+    lines = Lines(stated, 99, "")
+    read = [*lines.feed(f"{mark}日本\nb".encode(saved)), *lines.feed(b"")]
+    assert [(line.text, line.error) for line in read] == [("日本", None), ("b", None)]
+
+
+def test_a_decoder_that_raises_spoils_only_a_line():
+    lines = Lines("iso2022_jp", 99, "")
+    read = [
+        line
+        for data in (b"good\n", b"\x1b" + b"(" * 12, b"\nnext", b"")
+        for line in lines.feed(data)
+    ]
+    assert [line.error and line.error.code for line in read] == [None, 400, None]
 
 
 @many

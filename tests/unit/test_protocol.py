@@ -9,19 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.errors import BadRequest
-from carpool.protocol.hooks import Hooks
 from carpool.protocol.parameters import Parameters
 from carpool.protocol.request import Request, flatten
 from carpool.protocol.wire import RawRequest, to_json
-from carpool.settings import Settings
 from support.in_process import ask
+from support.parsing import context
 
 HI = [{"role": "user", "content": "hi"}]
 
 
 def parse(body, content_type=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return Request(RawRequest(data, content_type), Settings(task="text-generation"), Hooks())
+    return Request(RawRequest(data, content_type), context())
 
 
 def refusal(body, content_type=None):

@@ -10,7 +10,8 @@ from typing import IO, Any, NamedTuple
 
 from carpool.errors import BadRequest, CarpoolError, SetupError, unknown
 from carpool.machine import MIB
-from carpool.protocol.records import Line, Lines, sniffed_charset
+from carpool.protocol.records import Line, Lines, charset_of
+from carpool.protocol.wire import check_charset
 from carpool_deploy.bulk import tables
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.bulk.places import Entry, Place
@@ -77,7 +78,8 @@ class Source:
 
     def _json(self, file: IO[bytes]) -> Iterator[Record]:
         """One array, read an item at a time, or objects one after another."""
-        charset = sniffed_charset(head := file.read(_READ_BYTES)) or self.encoding or "utf-8"
+        check_charset(self.encoding or "utf-8")
+        charset = charset_of(head := file.read(_READ_BYTES), self.encoding)
         pieces = codecs.iterdecode(
             chain([head], iter(partial(file.read, _READ_BYTES), b"")), charset
         )

@@ -29,6 +29,10 @@ class Admission:
         _check(rows, self._open_rows + promised, self.max_rows, "inputs", "max_queued_inputs")
         check_requests(len(self._open_by_caller), self._settings)
 
+    def check_count(self, inputs: int) -> None:
+        """Whether a request with this many inputs could be let in, even to an idle server."""
+        _check(inputs, 0, self.max_rows, "inputs", "max_queued_inputs")
+
     def check_size(self, tokens: int) -> None:
         """Whether a request with this many tokens could be let in, even to an idle server."""
         _check(tokens, 0, self._settings.max_queued_tokens, "prompt tokens", "max_queued_tokens")

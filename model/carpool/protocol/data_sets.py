@@ -2,17 +2,15 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from carpool.errors import BadRequest, CarpoolError, TimedOut
 from carpool.jobs import Job
 from carpool.machine import MIB
-from carpool.protocol.hooks import Hooks
 from carpool.protocol.records import CsvRows, Line, Lines, Row
-from carpool.protocol.request import Request, callers
+from carpool.protocol.request import Context, Request, callers
 from carpool.protocol.wire import CSV, JSON_LINES, RawRequest, Reply, read_content_type, to_json
-from carpool.settings import Settings
 from carpool.task_names import GENERATED_TEXT_KEYS
 
 _PIECE_BYTES = 64 * 1024
@@ -29,20 +27,13 @@ class DataSet:
     jobs: Sequence[Job] = ()
     """None for the host to run: the service takes them from `advance`."""
 
-    def __init__(
-        self,
-        raw: RawRequest,
-        settings: Settings,
-        hooks: Hooks,
-        on_error: Callable[[CarpoolError], None],
-        window: int,
-    ) -> None:
+    def __init__(self, raw: RawRequest, context: Context, window: int) -> None:
         self.caller = next(callers)
-        self._settings, self._hooks, self._on_error = settings, hooks, on_error
+        self._context = context
         lines = raw.body.count(b"\n") + raw.body.count(b"\r") + 1
         self.rows = window if raw.more else min(window, lines)
         media_type, charset = read_content_type(raw.content_type)
-        longest = settings.max_body_mb * MIB
+        longest = context.settings.max_body_mb * MIB
         self._lines = Lines(charset, longest, "name its charset in Content-Type")
         self._rows = CsvRows(longest) if media_type == CSV else None
         self._header: list[str] | None = None
@@ -109,9 +100,9 @@ class DataSet:
 
     def _open(self, record: Record) -> Request | CarpoolError:
         if isinstance(record, CarpoolError):
-            self._on_error(record)
+            self._context.on_error(record)
             return record
-        return Request(record, self._settings, self._hooks, self._on_error, part_of=self.caller)
+        return Request(record, self._context, part_of=self.caller)
 
     def _collect(self) -> None:
         while self._window:
@@ -161,7 +152,7 @@ class DataSet:
             yield row.number, row.error or self._csv_record(row.cells)
 
     def _csv_record(self, cells: list[str]) -> Record:
-        task = self._settings.task
+        task = self._context.settings.task
         names = self._header or (_QUESTION_FIELDS if task == "question-answering" else ())
         is_pair = len(cells) == 2 and task not in GENERATED_TEXT_KEYS
         if len(cells) != len(names or [0]) and (names or not is_pair):

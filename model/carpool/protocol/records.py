@@ -14,6 +14,10 @@ from carpool.protocol.wire import check_charset
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _UNDECODED = "\udfff"  # No valid text decodes to half a surrogate pair.
 _MOST_LINES_PER_ROW = 100_000
+_MARKS = {  # UTF-32's first, since it begins as UTF-16's does.
+    "\ufeff".encode(charset): charset
+    for charset in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+}
 
 codecs.register_error("carpool-mark", lambda error: (_UNDECODED, getattr(error, "end", 0)))
 
@@ -59,14 +63,18 @@ class Lines:
             yield last
 
     def _decode(self, data: bytes) -> str:
-        if self._decoder:
-            return self._decoder.decode(data, final=not data)
-        self._head += data
-        if data and len(self._head) < len(codecs.BOM_UTF32):
-            return ""
-        self._charset = sniffed_charset(self._head) or self._charset or "utf-8"
-        self._decoder = codecs.getincrementaldecoder(self._charset)("carpool-mark")
-        return self._decoder.decode(self._head, final=not data)
+        is_final = not data
+        if not self._decoder:
+            data = self._head = self._head + data
+            if not is_final and len(data) < len(codecs.BOM_UTF32):
+                return ""
+            self._charset = charset_of(data, self._charset)
+            self._decoder = codecs.getincrementaldecoder(self._charset)("carpool-mark")
+        try:
+            return self._decoder.decode(data, is_final)
+        except UnicodeError:  # A few decoders raise without asking the error handler.
+            self._decoder.reset()
+            return _UNDECODED
 
     def _add(self, text: str) -> None:
         self._length += len(text)
@@ -87,12 +95,17 @@ class Lines:
         return Line(self._number, text, error, ending)
 
 
-def sniffed_charset(head: bytes) -> str | None:
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    if head.startswith(codecs.BOM_UTF16_LE) or head[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if head.startswith((codecs.BOM_UTF16_BE, b"\0")) else None
+def charset_of(head: bytes, stated: str | None) -> str:
+    """The first bytes outrank what was stated. With no sign of the byte order, it is Windows'."""
+    for mark, charset in _MARKS.items():
+        if head.startswith(mark):
+            return charset
+    name = codecs.lookup(stated or "utf-8").name
+    if name in ("utf-16", "utf-32"):
+        return f"{name}-be" if head.startswith(b"\0") else f"{name}-le"
+    if b"\0" in head[:2] and not name.startswith(("utf-16", "utf-32")):
+        return "utf-16-be" if head.startswith(b"\0") else "utf-16-le"
+    return stated or name
 
 
 class CsvRows:

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from carpool.errors import BadRequest, CarpoolError
@@ -29,22 +30,26 @@ class AnyRequest(Protocol):
     def reply(self, jobs: Sequence[Job]) -> Reply: ...
 
 
+@dataclass(frozen=True)
+class Context:
+    """What reading a request needs from the service."""
+
+    settings: Settings
+    hooks: Hooks
+    check_count: Callable[[int], None]
+    """Refuses too many inputs, before each has been made into a job."""
+    on_error: Callable[[CarpoolError], None]
+
+
 class Request:
     """Never raises: a body that cannot be read is a request with no jobs and an error to send."""
 
-    def __init__(
-        self,
-        raw: RawRequest,
-        settings: Settings,
-        hooks: Hooks,
-        on_error: Callable[[CarpoolError], None] = lambda error: None,
-        part_of: int | None = None,
-    ) -> None:
+    def __init__(self, raw: RawRequest, context: Context, part_of: int | None = None) -> None:
         """A data set's records are requests too, under the caller that they are `part_of`."""
         self.caller = part_of or next(callers)
         self.jobs: list[Job] = []
-        self._hooks = hooks
-        self._on_error = on_error
+        self._hooks = hooks = context.hooks
+        self._on_error = context.on_error
         self._body: object = None
         self._dialect: Dialect | CarpoolError
         self._stream_began = False
@@ -52,7 +57,9 @@ class Request:
         self._jobs_sent: set[int] = set()
         try:
             self._body = decode_body(raw)
-            self._dialect = routing.read(hooks.before(self._body), settings, raw.accept)
+            body = hooks.before(self._body)
+            context.check_count(routing.count_inputs(body))
+            self._dialect = routing.read(body, context.settings, raw.accept)
             if self._dialect.stream and part_of:
                 raise BadRequest("a record cannot ask for a stream")
             if self._dialect.stream and hooks.postprocess:

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from carpool.errors import BadRequest, TooBig, nearest, quote
+from carpool.errors import BadRequest, nearest, quote
 from carpool.protocol.chat import ChatDialect
 from carpool.protocol.completions import CompletionsDialect
 from carpool.protocol.dialect import Dialect
@@ -22,17 +22,22 @@ def is_openai(body: object) -> bool:
     return isinstance(body, dict) and _body_key(body) in _OPENAI_KEYS
 
 
+def count_inputs(body: object) -> int:
+    key = _body_key(body) if isinstance(body, dict) else None
+    match key, body.get(key) if isinstance(body, dict) else body:
+        case ("messages", _) | ("prompt", [int(), *_]):
+            return 1
+        case _, list() as items:
+            return len(items)
+    return 1
+
+
 def read(body: object, settings: Settings, accept: str | None) -> Dialect:
     if isinstance(body, list):
         body = {"inputs": body}
     if not isinstance(body, dict):
         raise BadRequest(f"the body must be a JSON object or list, not {quote(body)}")
     key = _body_key(body)
-    match key, body.get(key or ""):
-        case ("messages", _) | ("prompt", [int(), *_]):  # One input each
-            pass
-        case _, list() as items:
-            _check_count(len(items), settings)
     if key == "inputs":
         return read_inputs(body, settings, accept)
     if key == "instances":
@@ -70,15 +75,6 @@ def _for_generation(body: dict[str, object], key: str | None, settings: Settings
         if match := nearest(name, _BODY_KEYS[:-1], cutoff=0.7):
             raise BadRequest(f'the body has {quote(name)}; did you mean "{match}"?')
     raise BadRequest('the body needs "inputs", "messages", "prompt" or "text"')
-
-
-def _check_count(inputs: int, settings: Settings) -> None:
-    """Admission would refuse them too, but only after each had been made into a job."""
-    most = (settings.max_batch_inputs or 0) + settings.max_queued_inputs
-    if inputs > most:
-        raise TooBig(
-            f"the request has more than {most} inputs (max_queued_inputs); send it in parts"
-        )
 
 
 def _body_key(body: dict[str, object]) -> str | None:
