@@ -41,8 +41,16 @@ def make_plain(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "qkv_proj") and hasattr(module, "num_key_value_groups"):
             _count_own_heads(module)
+
+
+def split_experts(model: nn.Module, device: torch.device) -> None:
+    """transformers stacks a layer's experts in one tensor, which AutoTP does not split.
+
+    This must come first: AutoTP ends by moving all that it has left whole to the device.
+    """
+    for module in model.modules():
         if getattr(getattr(module, "gate_up_proj", None), "ndim", 0) == 3:
-            _split_experts(module)
+            _split_stack(module, device)
 
 
 def _count_own_heads(attention: Any) -> None:
@@ -63,16 +71,14 @@ class _WithHeads:
         return getattr(self._config, name)
 
 
-def _split_experts(experts: Any) -> None:
-    """transformers stacks a layer's experts in one tensor, which AutoTP does not split."""
+def _split_stack(experts: Any, device: torch.device) -> None:
     if experts.gate_up_proj.shape[1] != 2 * experts.down_proj.shape[2]:
         return
     rank, degree = dist.get_rank(), dist.get_world_size()
     halves = experts.gate_up_proj.data.chunk(2, dim=1)
-    experts.gate_up_proj.data = torch.cat(
-        [half.tensor_split(degree, 1)[rank] for half in halves], 1
-    )
-    experts.down_proj.data = experts.down_proj.data.tensor_split(degree, 2)[rank].contiguous()
+    gate_up = torch.cat([half.tensor_split(degree, 1)[rank] for half in halves], 1)
+    down = experts.down_proj.data.tensor_split(degree, 2)[rank].contiguous()
+    experts.gate_up_proj.data, experts.down_proj.data = gate_up.to(device), down.to(device)
 
     def add_up(module: nn.Module, arguments: object, output: Tensor) -> None:
         dist.all_reduce(output)

@@ -36,6 +36,7 @@ def load_shard(load: Load, device: torch.device) -> tuple[Any, SelfCheck]:
     dist.broadcast_object_list(checks)
     assert checks[0]
 
+    layers.split_experts(model, device)
     _apply_autotp(model, load.degree)
     layers.make_plain(model)
     _convert(list(model.parameters()), device, dtype)
