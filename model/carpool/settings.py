@@ -130,7 +130,7 @@ class Settings:
         True, "CPU: use Carpool's own C++ kernels. They need g++, and AVX2 or AVX-512."
     )
     prepack_weights: bool = _setting(
-        True, "CPU, without native kernels: lay weights out for torch's own."
+        True, "CPU: lay weights out for torch's own kernels, where those run."
     )
     triton_attention: bool = _setting(True, "GPU: read and write KV blocks with Triton kernels.")
     cuda_graphs: bool = _setting(True, "GPU: replay decode passes as CUDA graphs.")

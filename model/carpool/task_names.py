@@ -1,4 +1,4 @@
-"""The names of tasks that the protocols must tell apart."""
+"""What a task's name says about it, for code that must not load torch."""
 
 GENERATION = "text-generation"
 EMBEDDING = "embedding"
@@ -9,3 +9,11 @@ GENERATED_TEXT_KEYS = {
     "summarization": "summary_text",
     "translation": "translation_text",
 }
+
+
+def takes_audio(task: str) -> bool:
+    return "audio" in task or "speech" in task
+
+
+def takes_images(task: str) -> bool:
+    return any(word in task for word in ("image", "object", "depth"))

@@ -1,5 +1,6 @@
 """The native kernels and int8 weights, against torch."""
 
+import math
 import subprocess
 
 import pytest
@@ -12,6 +13,7 @@ import carpool
 from carpool.generation.runners import ranking
 from carpool.generation.runners.speedups import int8
 from carpool.generation.runners.speedups.native import library
+from carpool.generation.runners.speedups.native.gelu import NativeGelu
 from carpool.generation.runners.speedups.native.linear import NativeLinear
 from support import tiny_models
 from support.in_process import load_service
@@ -140,3 +142,9 @@ def test_ranking_equals_torch(width, count):
     ):
         assert values.equal(expected)
         assert scores.gather(1, columns).equal(expected)
+
+
+def test_gelu_is_torchs_to_rounding():
+    values = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([0, 1e30, -1e4, math.nan])])
+    expected = torch.nn.functional.gelu(values.double()).float()
+    torch.testing.assert_close(NativeGelu()(values), expected, atol=5e-7, rtol=5e-7, equal_nan=True)

@@ -71,12 +71,25 @@ def test_draws_follow_the_distribution(sampling):
     assert chi_squared < freedom + 4 * math.sqrt(2 * freedom)
 
 
-def test_nan_in_one_row_is_only_that_rows_problem():
+@settings(max_examples=150)
+@given(
+    st.lists(SAMPLINGS, min_size=1, max_size=5), st.integers(0, 999), st.sampled_from([60, 1500])
+)
+def test_the_native_kernel_draws_the_same_tokens(samplings, seed, vocab):
+    draws = [Draw(s, noise_key=(seed - key) << 50) for s in samplings for key in range(8)]
+    rows = 3 * torch.randn(len(draws), vocab, generator=torch.Generator().manual_seed(seed))
+    rows[::2, ::3] = -math.inf
+    ours, plain = (sample(rows.clone(), draws, natively) for natively in (True, False))
+    assert [pick.token for (pick,) in ours] == [pick.token for (pick,) in plain]
+
+
+@pytest.mark.parametrize("natively", [False, True])
+def test_nan_in_one_row_is_only_that_rows_problem(natively):
     rows = logits(3)
     rows[1, 5] = math.nan
     best = rows.argmax(dim=-1).tolist()
     first, second, third = sample(
-        rows, [Draw(), Draw(Sampling(top_p=0.5)), Draw(with_logprob=True)]
+        rows, [Draw(), Draw(Sampling(top_p=0.5)), Draw(with_logprob=True)], natively
     )
     assert (first[0].token, second, third[0].token) == (best[0], None, best[2])
 
@@ -95,7 +108,9 @@ def texts(result):
     return [one["generated_text"] for one in (result if isinstance(result, list) else [result])]
 
 
-@pytest.mark.parametrize("path", [{}, {"packing": False}, {"kv_cache_mb": 0.06}])
+@pytest.mark.parametrize(
+    "path", [{}, {"packing": False}, {"kv_cache_mb": 0.06}, {"native_kernels": False}]
+)
 def test_a_seeded_input_repeats_in_any_company_and_on_every_path(tiny, path):
     alone = [texts(shared_model(tiny()).generate("seeded", **options)) for options in SEEDED]
     company = [{"do_sample": True}, {}, {"temperature": 0.2, "top_k": 200}]

@@ -102,7 +102,7 @@ def test_the_next_pictures_are_decoded_during_a_pass(monkeypatch):
 def test_object_detection():
     name = "facebook/detr-resnet-50"
     images = [picture(0, (400, 60)), picture(1, (400, 60)), picture(2, (60, 400))]
-    plain, model = pipeline("object-detection", name), carpool.load(name)
+    plain, model = pipeline("object-detection", name), carpool.load(name, max_batch_tokens=2048)
     expected = [plain(image, threshold=0.02) for image in images]
     assert any(expected)
     assert model.predict(images, threshold=0.02) == close_to(expected)

@@ -14,6 +14,7 @@ from transformers import (
 )
 
 import carpool
+from carpool.protocol.wire import RawRequest
 from support import tiny_models
 from support.in_process import answers, ask, finish, replies, shared_model, shared_service, submit
 from support.names import MINI, NER, SQUAD, SST2, words
@@ -54,8 +55,9 @@ def test_pairs_batches_and_top_k_keep_their_nesting():
 def test_bad_and_long_inputs_hurt_only_themselves():
     long = "Awful. " + words(2000)
     bodies = ask("good"), ask([1, None]), ask(long), ask(long, truncation=True), ask("a", top_q=1)
-    got = replies(shared_service(SST2), *bodies, {"messages": []}, ask("a", stream=True))
-    assert [reply.status for reply in got] == [200, 400, 400, 200, 400, 400, 400]
+    last = RawRequest(b"{"), ask("bad")
+    got = replies(shared_service(SST2), *bodies, {"messages": []}, ask("a", stream=True), *last)
+    assert [reply.status for reply in got] == [200, 400, 400, 200, 400, 400, 400, 400, 200]
     assert "limit of 512" in got[2].body
     (kept_start,) = pipeline("text-classification", SST2)(long, truncation=True)
     assert json.loads(got[3].body) == close_to(kept_start)
@@ -114,6 +116,7 @@ def test_question_answering():
     found, (few,) = answers(shared_service(SQUAD), far, ask([tiny], top_k=3))
     assert far["context"][found["start"] : found["end"]].endswith("Berlin")
     assert [answer["answer"] for answer in few] == ["1"]
+    assert answers(shared_service(SQUAD), ask([tiny], top_k=3)) == close_to([[few]])
 
 
 def test_zero_shot_rows_of_all_callers_share_a_pass():
@@ -124,6 +127,8 @@ def test_zero_shot_rows_of_all_callers_share_a_pass():
     assert len(finish(service)) == 1
     for request, (text, multi_label) in zip(requests, asked, strict=True):
         assert request.jobs[0].result == close_to(plain(text, labels, multi_label=multi_label))
+    (grown,) = answers(service, ask(words(4000), candidate_labels=["a"] * 256, truncate=True))
+    assert "4000000" in grown["error"]
 
 
 def test_fill_mask():
@@ -133,6 +138,21 @@ def test_fill_mask():
     assert_matches(model, texts, [plain(text, top_k=3) for text in texts], top_k=3)
     with pytest.raises(carpool.BadRequest, match=r"has no \[MASK\]"):
         model.predict("no mask")
+    with pytest.raises(carpool.BadRequest, match="is over 1000"):
+        model.predict("[MASK] " * 11, top_k=100)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "item", "parameters", "message"),
+    [
+        (SQUAD, {}, {"question": "a b c d", "context": words(20_000)}, {"max_seq_len": 8}, "10000"),
+        (SST2, {"task": "reranking"}, {"query": words(900), "texts": ["a"] * 999}, {}, "4000000"),
+    ],
+    ids=["windows", "documents"],
+)
+def test_a_small_input_cannot_grow_into_a_huge_one(name, settings, item, parameters, message):
+    with pytest.raises(carpool.BadRequest, match=message):
+        shared_model(name, **settings).predict(item, **parameters)
 
 
 def test_embeddings():

@@ -18,6 +18,7 @@ from carpool.errors import SetupError
 from carpool.machine import MIB
 from carpool.service import Service
 from carpool.settings import resolve
+from carpool.task_names import takes_images
 from carpool_deploy.bench.classification import DEFAULT_MODEL
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bulk import job
@@ -34,7 +35,7 @@ def measure(overrides: dict[str, object], runs: int) -> Figures:
     settings = resolve(overrides, {"model_id": DEFAULT_MODEL})
     with tempfile.TemporaryDirectory() as scratch:
         with Model(Service.load(settings)) as model:
-            is_images = "image" in model.task or "object" in model.task
+            is_images = takes_images(model.task)
             rows, write = (_IMAGES, _write_images) if is_images else (_TEXTS, _write_texts)
             inputs = {n: write(Path(scratch, str(n)), n) for n in (rows, 10 * rows)}
             pace = sorted(_pace(model, inputs[rows]) for _ in range(runs))[runs // 2]

@@ -9,6 +9,8 @@ from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
 from carpool.tasks.text import TextOptions, TextTask, read_text
 
+_MAX_CANDIDATES = 1000  # Each comes with the whole text, decoded again.
+
 
 class FillMaskOptions(TextOptions):
     top_k: int = Field(5, ge=1, le=100)
@@ -25,6 +27,10 @@ class FillMask(TextTask[FillMaskOptions]):
         masks = [position for position, token in enumerate(ids) if token == tokenizer.mask_token_id]
         if not masks:
             raise BadRequest(f"the input has no {tokenizer.mask_token}")
+        if len(masks) * options.top_k > _MAX_CANDIDATES:
+            raise BadRequest(
+                f"{len(masks)} masks times top_k ({options.top_k}) is over {_MAX_CANDIDATES}"
+            )
 
         def candidates(logits: Tensor, position: int) -> list[dict[str, object]]:
             scores, tokens = (

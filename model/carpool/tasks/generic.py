@@ -7,6 +7,7 @@ from typing import Any
 from transformers.pipelines import SUPPORTED_TASKS
 
 from carpool.errors import BadRequest, unknown
+from carpool.task_names import takes_audio
 from carpool.tasks.media import read_audio, read_image
 from carpool.tasks.pipelines import PipelineTask
 from carpool.tasks.task import Encoded
@@ -51,7 +52,7 @@ class GenericPipeline(PipelineTask[Any]):
         return self.through_pipeline(fields, options)
 
     def _read_media(self, item: object) -> object:
-        if "audio" in self.settings.task:
+        if takes_audio(self.settings.task):
             return read_audio(item, self.pipeline.feature_extractor.sampling_rate, self.settings)
         return read_image(item, self.settings)
 

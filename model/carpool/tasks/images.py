@@ -55,4 +55,4 @@ class ImageClassification(TensorTask[ImageOptions]):
 
     def _item(self, image: Image.Image) -> Item:
         pixels = self.processor(images=image, return_tensors="pt")["pixel_values"][0]
-        return Item(pixels, tokens_for(pixels.numel()), kind=pixels.shape)
+        return Item(pixels, tokens_for(pixels.numel(), is_picture=True), kind=pixels.shape)

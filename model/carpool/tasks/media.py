@@ -17,12 +17,14 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 # Resizing goes by the short side, which would blow a thin strip up.
 _MAX_ASPECT_RATIO = 100
 _MAX_SAMPLES_PER_SECOND = 2 * 96_000
-_VALUES_PER_TOKEN = 224 * 224 * 3 // 32
+# Media counts against the token budget too. On a CPU, ResNet-50 is quickest with about 8 pictures
+# to a pass, and with 32 is slower than with one: its activations no longer fit the caches.
+_PIXEL_VALUES_PER_TOKEN = 224 * 224 * 3 // 128
+_OTHER_VALUES_PER_TOKEN = 4 * _PIXEL_VALUES_PER_TOKEN
 
 
-def tokens_for(values: int) -> int:
-    """Media counts against the token budget too: a 224 x 224 picture as 32."""
-    return max(1, values // _VALUES_PER_TOKEN)
+def tokens_for(values: int, is_picture: bool) -> int:
+    return max(1, values // (_PIXEL_VALUES_PER_TOKEN if is_picture else _OTHER_VALUES_PER_TOKEN))
 
 
 def read_image(item: object, settings: Settings) -> Image.Image:

@@ -75,7 +75,7 @@ def _item(chunk: Any, parameters: dict[str, Any]) -> Item:
     if "input_ids" in tensors:
         return Item((chunk, parameters), tensors["input_ids"].numel(), kind)
     values = max((tensor.numel() for tensor in tensors.values()), default=0)
-    return Item((chunk, parameters), tokens_for(values), kind)
+    return Item((chunk, parameters), tokens_for(values, "pixel_values" in tensors), kind)
 
 
 class _PipelineExecutor:

@@ -5,7 +5,7 @@ from transformers import AutoModelForSequenceClassification
 from carpool.errors import BadRequest
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextOptions, TextTask, read_text, read_text_or_pair
+from carpool.tasks.text import TextOptions, TextTask, check_repeats, read_text, read_text_or_pair
 
 _MAX_DOCUMENTS = 1000
 
@@ -34,9 +34,8 @@ class Reranking(TextTask[RerankingOptions]):
                 "documents": [*texts],
                 **others,
             } if not others and 0 < len(texts) <= _MAX_DOCUMENTS:
-                pairs = [
-                    (read_text(query, "query"), read_text(text, "a document")) for text in texts
-                ]
+                check_repeats(query := read_text(query, "query"), len(texts), "documents")
+                pairs = [(query, read_text(text, "a document")) for text in texts]
                 return Encoded([self.whole_item(*pair, options) for pair in pairs], ranking)
             case [_, _] | {"text": _, "text_pair": _}:
                 row = self.whole_item(*read_text_or_pair(item), options)

@@ -19,6 +19,9 @@ from carpool.tasks.task import Options
 from carpool.tasks.tensors import TensorTask
 
 MAX_CHARACTERS = 1_000_000
+# These bound what a small body can grow into, and so how long it holds up everybody else.
+_MAX_REPEATED_CHARACTERS = 4_000_000
+_MAX_WINDOWS = 10_000
 
 
 class TextOptions(Fields):
@@ -124,6 +127,8 @@ def windows(encoding: Any, part: int, limit: int, overlap: int) -> list[list[int
     before, after = list(range(own[0])), list(range(own[-1] + 1, len(parts)))
     overlap = min(overlap, room // 2)
     starts = range(0, len(own) - overlap, room - overlap)
+    if len(starts) > _MAX_WINDOWS:
+        raise BadRequest(f"the text needs {len(starts)} windows; the limit is {_MAX_WINDOWS}")
     return [before + own[start : start + room] + after for start in starts]
 
 
@@ -142,6 +147,15 @@ def read_text(item: object, name: str = "an input") -> str:
     except UnicodeEncodeError as error:
         raise BadRequest(f"{name} has half a surrogate pair at {error.start}") from None
     return item
+
+
+def check_repeats(text: str, count: int, what: str) -> None:
+    """For a text that is tokenised again beside each of several others."""
+    if len(text) * count > _MAX_REPEATED_CHARACTERS:
+        raise BadRequest(
+            f"{len(text)} characters for each of {count} {what} are over the limit of "
+            f"{_MAX_REPEATED_CHARACTERS} in all; shorten the text"
+        )
 
 
 def read_text_or_pair(item: object) -> tuple[str, str | None]:

@@ -9,7 +9,7 @@ from carpool.errors import SetupError
 from carpool.settings import Settings
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextOptions, TextTask, read_text
+from carpool.tasks.text import TextOptions, TextTask, check_repeats, read_text
 
 
 class ZeroShotOptions(TextOptions):
@@ -40,6 +40,7 @@ class ZeroShotClassification(TextTask[ZeroShotOptions]):
 
     def encode(self, item: object, options: ZeroShotOptions) -> Encoded:
         text, labels = read_text(item), options.candidate_labels
+        check_repeats(text, len(labels), "labels")
         hypotheses = [options.hypothesis_template.replace("{}", label, 1) for label in labels]
 
         def finish(outputs: list[Outputs]) -> object:

@@ -21,7 +21,7 @@ from carpool.generation.runners.packed import (
 )
 from carpool.generation.runners.padded import PaddedModel
 from carpool.generation.runners.runner import LocalRunner, PlannedModel, Traits, run_plan
-from carpool.generation.runners.self_check import TOLERANCE, SelfCheck
+from carpool.generation.runners.self_check import TOLERANCE, SelfCheck, check_native_sampler
 from carpool.generation.runners.speedups import graphs, lean, linears
 from carpool.generation.runners.speedups.native import llama as native_llama
 from carpool.hardware import is_out_of_memory
@@ -55,7 +55,7 @@ class Builder:
         self._on_gpu = self._device.type == "cuda"
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._in_use: list[str] = []
-        self._rounded_to = linears.rounding(settings, self._device)
+        self._rounded_to = linears.rounding(settings, self._device, generates=True)
         self._linears = linears.choose(settings, self._device, self._dtype, self._rounded_to)
 
     @torch.inference_mode()
@@ -171,6 +171,8 @@ class Builder:
             linears.replace_all(self._model, make)
             self._check.tolerance = TOLERANCE[self._rounded_to or self._dtype]
             yield
+            if name == "native_kernels":
+                check_native_sampler()
         if self._rounded_to:
             self._in_use.append(f"int{self._rounded_to.itemsize * 8} weights")
 

@@ -79,9 +79,11 @@ class PlannedModel(Protocol):
 
 
 @torch.inference_mode()
-def run_plan(model: PlannedModel, plan: Plan, draws: list[Draw]) -> list[Candidates]:
+def run_plan(
+    model: PlannedModel, plan: Plan, draws: list[Draw], natively: bool = False
+) -> list[Candidates]:
     logits = model.logits(plan)
-    return sample(logits, draws) if draws else []
+    return sample(logits, draws, natively) if draws else []
 
 
 @dataclass
@@ -93,7 +95,7 @@ class LocalRunner:
 
     def run(self, plan: Plan, draws: list[Draw]) -> list[Candidates]:
         try:
-            return run_plan(self.model, plan, draws)
+            return run_plan(self.model, plan, draws, "native_kernels" in self.traits.speedups)
         except Exception:
             self._check_device()
             raise

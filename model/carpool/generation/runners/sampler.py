@@ -9,6 +9,7 @@ from torch import Tensor
 from carpool.batching.plans import Candidates, Draw, Pick, Sampling
 from carpool.generation.runners.noise import gumbel_noise
 from carpool.generation.runners.ranking import largest, sort_descending
+from carpool.generation.runners.speedups.native import sampling as native
 from carpool.hardware import upload
 
 # Rows with a top_k up to this are filtered on their top tokens only.
@@ -16,7 +17,7 @@ _NARROW_TOP_K = 1024
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
+def sample(logits: Tensor, draws: list[Draw], natively: bool = False) -> list[Candidates]:
     logits = logits.float()
     is_finite = logits.amax(dim=-1).isfinite()  # A NaN anywhere in a row makes its maximum NaN.
     logprobs = None
@@ -32,11 +33,15 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Candidates]:
     table = torch.full((len(draws), count, 4), -math.inf, device=scores.device)
     groups: dict[str, list[int]] = {}
     for row, draw in enumerate(draws):
-        groups.setdefault(_work_for(draw.sampling), []).append(row)
+        work = "native" if natively and native.applies_to(draw) else _work_for(draw.sampling)
+        groups.setdefault(work, []).append(row)
     for work, rows in groups.items():
         own = slice(None) if len(groups) == 1 else upload(rows, scores.device)
-        choose = _greedy if work == "greedy" else _draw
-        ranked = choose(scores[own], [draws[row] for row in rows], count)
+        if work == "native":
+            ranked = _draw_natively(scores, {row: draws[row] for row in rows})
+        else:
+            choose = _greedy if work == "greedy" else _draw
+            ranked = choose(scores[own], [draws[row] for row in rows], count)
         table[own, : ranked.shape[1], :3] = ranked
 
     columns = [is_finite[:, None].float(), table.flatten(1)]
@@ -119,6 +124,13 @@ def _renormalise(scores: Tensor, draws: list[Draw]) -> Tensor:
 def _greedy(scores: Tensor, draws: list[Draw], count: int) -> Tensor:
     values, tokens = largest(_renormalise(scores, draws), count)
     return torch.stack([tokens.float(), values, values], dim=-1)
+
+
+def _draw_natively(scores: Tensor, draws: dict[int, Draw]) -> Tensor:
+    """Only beams read a pick's scores, so these just say whether there is a token."""
+    tokens = native.draw_tokens(scores, draws).float()
+    marks = torch.where(tokens < 0, -math.inf, 0.0)
+    return torch.stack([tokens, marks, marks], dim=-1)[:, None]
 
 
 def _draw(scores: Tensor, draws: list[Draw], count: int) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from carpool.batching.blocks import blocks_for
-from carpool.batching.plans import PackedPlan, PaddedPlan, Span
+from carpool.batching.plans import Draw, PackedPlan, PaddedPlan, Sampling, Span
 from carpool.generation.runners.packed import PackedModel
 from carpool.generation.runners.padded import PaddedModel
+from carpool.generation.runners.sampler import sample
 
 # The long sequence crosses a block's edge, and on a GPU the edge of a kernel's tile too.
 _LONG = {"cpu": 19, "cuda": 83}
@@ -20,6 +21,18 @@ TOLERANCE |= {torch.int16: 0.05, torch.int8: 0.3}
 
 class Mismatch(Exception):
     pass
+
+
+def check_native_sampler() -> None:
+    filters = Sampling(0.7), Sampling(top_k=9, min_p=0.1), Sampling(top_p=0.9, typical_p=0.8)
+    draws = [Draw(sampling, noise_key=key) for key, sampling in enumerate(filters * 4)]
+    logits = 2 * torch.randn(len(draws), 300, generator=torch.Generator().manual_seed(0))
+    native, plain = (
+        [pick.token for picks in sample(logits.clone(), draws, natively) for pick in picks or ()]
+        for natively in (True, False)
+    )
+    if native != plain:
+        raise Mismatch("it draws other tokens than the plain sampler")
 
 
 class SelfCheck:

@@ -1,7 +1,7 @@
 """Runs the model as it is, with whichever speed-ups reproduce its outputs at load."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,9 @@ from carpool.batching.shapes import ShapeCosts
 from carpool.checkpoints.faults import explained
 from carpool.generation.runners.self_check import TOLERANCE
 from carpool.generation.runners.speedups import linears
+from carpool.generation.runners.speedups.native import gelu
 from carpool.hardware import choose_device
+from carpool.settings import Settings
 from carpool.tasks.running.module import TaskModule, call
 from carpool.tasks.tensors import Outputs, TensorTask
 
@@ -40,7 +42,7 @@ class Eager:
     def summary(self) -> str:
         dtype = str(self.module.model.dtype).removeprefix("torch.")
         return f"on {self._device.type} in {dtype}" + (
-            f" with {', '.join(self.speedups)}" if self.speedups else ""
+            f" with {', '.join(dict.fromkeys(self.speedups))}" if self.speedups else ""
         )
 
     def run(self, items: list[Item], replica: int = 0) -> list[Outputs]:
@@ -83,18 +85,11 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     if not agrees():
         log.warning("Padding changes this model's answers, so only equal lengths will share a pass")
         executor.may_pad = False
-    transforms: dict[str, Callable[[Any], bool]] = {}
-    if task.reads_first_token_only:
-        transforms["lean_layers"] = _end_on_first_token
     off: dict[str, Any] = dict.fromkeys(failed, False)
     settings = replace(task.settings, **off)
-    rounded_to = torch.int8 if settings.quantize else None
-    if chosen := linears.choose(settings, model.device, model.dtype, rounded_to):
-        transforms[chosen[0]] = partial(_swap_linears, make=chosen[1])
-    for name, transform in transforms.items():
+    for name, transform, rounded_to in _transforms(task, settings, model):
         if getattr(settings, name) and transform(model):
-            if settings.quantize and name != "lean_layers":
-                tolerance = TOLERANCE[torch.int8]
+            tolerance = TOLERANCE[rounded_to] if rounded_to else tolerance
             if not agrees():
                 log.warning("Running without %s, which failed its self-check", name)
                 return name
@@ -102,9 +97,34 @@ def _speed_up(executor: Eager, task: TensorTask[Any], failed: set[str]) -> str |
     return None
 
 
+def _transforms(
+    task: TensorTask[Any], settings: Settings, model: Any
+) -> Iterator[tuple[str, Callable[[Any], bool], torch.dtype | None]]:
+    """Each one's setting, a function that says whether it applied, and what it rounds to."""
+    if task.reads_first_token_only:
+        yield "lean_layers", _end_on_first_token, None
+    if model.device.type == "cpu":
+        yield "prepack_weights", _put_channels_last, None
+    rounded_to = linears.rounding(settings, model.device, generates=False)
+    if chosen := linears.choose(settings, model.device, model.dtype, rounded_to):
+        name, make = chosen
+        if name == "native_kernels":
+            yield name, gelu.replace_all, None
+        yield name, partial(_swap_linears, make=make), rounded_to
+
+
 def _swap_linears(model: Any, make: linears.MakeLinear) -> bool:
     linears.replace_all(model, make)
     return True
+
+
+def _put_channels_last(model: Any) -> bool:
+    """The layout that the CPU's convolutions work in. Their outputs then keep it too."""
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    for convolution in convolutions:
+        weight = convolution.weight
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    return bool(convolutions)
 
 
 def _end_on_first_token(model: Any) -> bool:

@@ -21,13 +21,14 @@ _READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without
 MakeLinear = Callable[[Tensor, Tensor | None], nn.Module]
 
 
-def rounding(settings: Settings, device: torch.device) -> torch.dtype | None:
-    """The integers that a generating model's weights become, if any.
+def rounding(settings: Settings, device: torch.device, generates: bool) -> torch.dtype | None:
+    """The integers that the weights become, if any.
 
-    With VNNI, 16-bit integers multiply as fast as bfloat16 does, and lose a fifth as much.
+    With VNNI, 16-bit integers multiply as fast as bfloat16 does, and keep 15 bits to its 8. Only
+    generation gets them unasked, since other tasks' callers would see the scores move.
     """
-    if settings.quantize:
-        return torch.int8
+    if settings.quantize or not generates:
+        return torch.int8 if settings.quantize else None
     is_left_to_us = settings.dtype == "auto" and device.type == "cpu" and settings.native_kernels
     can_run = is_left_to_us and library.target() == "VNNI" and not library.why_not(torch.float32)
     return torch.int16 if can_run else None

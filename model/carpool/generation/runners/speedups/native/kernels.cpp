@@ -1,7 +1,8 @@
-// What Python calls: a linear layer, and the two halves of a Llama layer.
-// The structs are mirrored field for field in linear.py and llama.py.
+// What Python calls: a linear layer, GELU, the two halves of a Llama layer, and the sampler.
+// The structs are mirrored field for field in linear.py, llama.py and sampling.py.
 #include "attention.h"
 #include "linear.h"
+#include "sampling.h"
 
 struct Layer {
     Weights qkv, out, gate_up, down;
@@ -51,6 +52,25 @@ void linear(const Weights* weights, const float* x, float* out, char* scratch, i
             int64_t threads) {
 #pragma omp parallel num_threads(threads)
     multiply({*weights, x, out, rows, false, scratch});
+}
+
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, as in torch.
+void gelu(const float* x, float* out, int64_t count, int64_t threads) {
+#pragma omp parallel for simd num_threads(threads)
+    for (int64_t n = 0; n < count; n++) {
+        const float z = std::abs(x[n]) * float(M_SQRT1_2), t = 1 / (1 + 0.3275911f * z);
+        float series = 1.061405429f;
+        for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+            series = series * t + term;
+        const float tail = 0.5f * t * series * exponential(-z * z);
+        out[n] = x[n] * (x[n] < 0 ? tail : 1 - tail);
+    }
+}
+
+void draw_tokens(const float* scores, const Draw* draws, int64_t* tokens, int64_t count,
+                 int64_t vocabulary, int64_t threads) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t n = 0; n < count; n++) tokens[n] = draw_token(scores, vocabulary, draws[n]);
 }
 
 // From `hidden` to `attended`. All keys and values are written before any is read.

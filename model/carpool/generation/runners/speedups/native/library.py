@@ -61,6 +61,8 @@ def kernels() -> ctypes.CDLL:
     library.linear.argtypes = [c_void_p] * 4 + [c_int64] * 2
     library.attention_half.argtypes = [c_void_p] * 4
     library.mlp_half.argtypes = [c_void_p] * 2
+    library.gelu.argtypes = [c_void_p] * 2 + [c_int64] * 2
+    library.draw_tokens.argtypes = [c_void_p] * 3 + [c_int64] * 3
     return library
 
 
