@@ -11,7 +11,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from carpool.errors import SetupError
-from carpool_deploy.bundles.secrets import redacted
+from carpool_deploy.credentials import redacted
 
 Json = dict[str, Any]
 

@@ -187,6 +187,7 @@ def test_a_folder_of_media_here_and_on_s3():
             Path("media", name).parent.mkdir(parents=True, exist_ok=True)
             Path("media", name).write_bytes(content)
             s3.put_object(Bucket="data", Key=f"media/{name}", Body=content)
+        Path("media/b/loop").symlink_to("..")
         assert run("media", None, runner=runner) == expected
         for _ in range(2):
             run("s3://data/media", None, "s3://data/out.jsonl.gz", runner)

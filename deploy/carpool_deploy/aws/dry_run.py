@@ -5,7 +5,7 @@ from typing import IO, Any
 
 from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws import contract
-from carpool_deploy.bundles.secrets import redacted
+from carpool_deploy.credentials import redacted
 
 _EXAMPLE_ACCOUNT = "123456789012"
 

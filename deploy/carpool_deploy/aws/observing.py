@@ -9,9 +9,9 @@ from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws.deployment import OWNER_TAG
 from carpool_deploy.aws.resources import CONFIG, MODEL, Resources, data_url
 from carpool_deploy.aws.scaling import Scaling
-from carpool_deploy.bundles.secrets import redacted
+from carpool_deploy.credentials import redacted
 from carpool_deploy.names import check_name
-from carpool_deploy.terminal import harmless
+from carpool_deploy.terminal import harmless, say
 
 _RECENT_STREAMS = 4
 _FOLLOW_SECONDS = 5
@@ -79,6 +79,10 @@ def last_lines(account: Account, group: str, count: int, **choice: object) -> li
             startFromHead=False,
         )["events"]
     return [_line(event) for event in sorted(events, key=lambda e: e["timestamp"])[-count:]]
+
+
+def say_last_lines(lines: list[str]) -> None:
+    say("\n  ".join(["The container's last log lines:", *(lines or ["(none)"])]))
 
 
 def follow(account: Account, name: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws.blueprint import plan_config, plan_model
 from carpool_deploy.aws.deployment import Deployment
 from carpool_deploy.aws.dry_run import DryRun
-from carpool_deploy.aws.observing import endpoint_log_lines
+from carpool_deploy.aws.observing import endpoint_log_lines, say_last_lines
 from carpool_deploy.aws.resources import CONFIG, MODEL, Resources, data_url
 from carpool_deploy.aws.scaling import Scaling
 from carpool_deploy.aws.smoke import smoke_call
@@ -57,7 +57,7 @@ class Rollout:
             elif self._has_launched:
                 with suppress(CarpoolError):
                     lines = endpoint_log_lines(self._account, self._asked.name, _LOG_LINES)
-                    say("\n  ".join(["The container's last log lines:", *(lines or ["(none)"])]))
+                    say_last_lines(lines)
             say(self._costs())
             raise
 
@@ -72,7 +72,10 @@ class Rollout:
             self._model.storage.put(self._model.contents, self._model.as_prefix)
             self._resources.ensure(MODEL, self._model.request)
             self._resources.ensure(CONFIG, self._config)
-            self._update(endpoint) if endpoint else self._create()
+            if endpoint:
+                self._update(endpoint)
+            else:
+                self._create()
         self._scaling.apply(self._asked)
         if is_current and endpoint == found:
             say(f"{name} already serves this bundle.")

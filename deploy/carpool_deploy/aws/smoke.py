@@ -7,7 +7,7 @@ import wave
 
 from carpool.errors import CarpoolError
 from carpool.protocol.wire import JSON
-from carpool.task_names import GENERATED_TEXT_KEYS
+from carpool.task_names import GENERATED_TEXT_KEYS, takes_audio, takes_images
 from carpool_deploy.account import Account
 from carpool_deploy.aws.dry_run import DryRun
 from carpool_deploy.client.client import Client
@@ -37,11 +37,11 @@ def _example(task: str) -> dict[str, object]:
     if task in GENERATED_TEXT_KEYS:
         return {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}
     file = io.BytesIO()
-    if "audio" in task or "speech" in task:
+    if takes_audio(task):
         with wave.open(file, "wb") as silence:
             silence.setparams((1, 2, 16_000, 0, "NONE", ""))
             silence.writeframes(bytes(32_000))
-    elif any(word in task for word in ("image", "object", "depth")):
+    elif takes_images(task):
         from PIL import Image
 
         Image.radial_gradient("L").save(file, "PNG")

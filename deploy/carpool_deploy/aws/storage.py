@@ -33,9 +33,8 @@ class Storage:
         )
 
     def url_of(self, contents: Contents, as_prefix: bool) -> str:
-        return f"s3://{self.bucket}/{self._folder(contents, as_prefix)}" + _ARCHIVE * (
-            not as_prefix
-        )
+        folder = f"s3://{self.bucket}/{self._folder(contents, as_prefix)}"
+        return folder if as_prefix else folder + _ARCHIVE
 
     def put(self, contents: Contents, as_prefix: bool) -> None:
         """Whatever is already there stays, so an interrupted upload goes on where it stopped."""

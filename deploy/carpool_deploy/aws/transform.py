@@ -16,7 +16,7 @@ from carpool_deploy.account import Account, Json
 from carpool_deploy.aws import contract, images
 from carpool_deploy.aws.blueprint import plan_model
 from carpool_deploy.aws.deployment import Deployment
-from carpool_deploy.aws.observing import last_lines
+from carpool_deploy.aws.observing import last_lines, say_last_lines
 from carpool_deploy.aws.resources import MODEL, POLL_SECONDS, Resources
 from carpool_deploy.bulk.dataset import Ask, Dataset
 from carpool_deploy.bulk.places import Place
@@ -141,7 +141,7 @@ class Transform:
             self._account.pause(POLL_SECONDS)
         if (status := job.get("TransformJobStatus")) != "Completed":
             lines = last_lines(self._account, _LOG_GROUP, 30, logStreamNamePrefix=f"{name}/")
-            say("\n  ".join(["The container's last log lines:", *(lines or ["(none)"])]))
+            say_last_lines(lines)
             raise SetupError(
                 f"the job {name} is {status}: {job.get('FailureReason', 'no reason was given')}; "
                 f"carpool delete {self._asked.name} removes its files"
@@ -151,10 +151,8 @@ class Transform:
         """Results match by position, so a shard is counted before any of it is believed."""
         rows = self._shard_rows(dataset)
         for number, start in enumerate(range(0, dataset.count, rows)):
-            place, expected = (
-                Place(f"{folder}out/{number:06}.jsonl.out"),
-                min(rows, dataset.count - start),
-            )
+            place = Place(f"{folder}out/{number:06}.jsonl.out")
+            expected = min(rows, dataset.count - start)
             with place.open() as file:
                 if (found := sum(bool(line.strip()) for line in file)) != expected:
                     raise SetupError(f"{place} has {found} results for {expected} inputs")

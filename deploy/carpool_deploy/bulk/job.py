@@ -87,7 +87,10 @@ def _progress(before: int, dataset: Dataset) -> Iterator[Callable[[int], None]]:
             shown, rate = now, (done - before) / (now - began)
             left = timedelta(seconds=round((total - done) / rate))
             text = f"{done:,} of {total:,} rows, {rate:,.1f} a second, {left} left"
-            bar.update(task, completed=done, description=text) if is_terminal else say(text)
+            if is_terminal:
+                bar.update(task, completed=done, description=text)
+            else:
+                say(text)
 
     with bar if is_terminal else nullcontext():
         yield show

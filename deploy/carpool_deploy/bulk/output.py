@@ -29,9 +29,8 @@ class Output:
         local = Path(place.location)
         if place.is_s3:
             local = cache_folder() / "runs" / hashlib.sha256(location.encode()).hexdigest()[:16]
-        if local.resolve() == Path(dataset.place.location).resolve() or str(place) == str(
-            dataset.place
-        ):
+        source = dataset.place.location
+        if place.location == source or local.resolve() == Path(source).resolve():
             raise SetupError("the output is the input; choose another -o")
         if local.is_dir():
             raise SetupError(f"{place} is a folder; -o names a file")

@@ -90,10 +90,12 @@ def s3() -> Account:
     return Account(default_region="us-east-1")
 
 
-def _walk(folder: Path, prefix: str) -> Iterator[Entry]:
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...] = ()) -> Iterator[Entry]:
+    if (real := folder.resolve()) in above:  # A link back up would repeat every file.
+        return
     for name in sorted(os.listdir(folder)) if folder.is_dir() else ():  # noqa: PTH208
         if (path := folder / name).is_dir():
-            yield from _walk(path, f"{prefix}{name}/")
+            yield from _walk(path, f"{prefix}{name}/", (*above, real))
         else:
             facts = path.stat() if path.exists() else path.lstat()
             yield Entry(prefix + name, facts.st_size, str(facts.st_mtime_ns))

@@ -18,8 +18,8 @@ from carpool_deploy.bundles import requirements
 from carpool_deploy.bundles.bundle import FORMAT_VERSION, MANIFEST, Bundle
 from carpool_deploy.bundles.properties import MODES, PROPERTIES_FILE, djl_properties, to_text
 from carpool_deploy.bundles.requirements import REQUIREMENTS_FILE, WHEELS_FOLDER
-from carpool_deploy.bundles.secrets import is_private, refuse_secrets
 from carpool_deploy.bundles.weights import model_files
+from carpool_deploy.credentials import is_private, refuse_secrets
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from carpool_deploy.bundles.properties import (
     read_pairs,
 )
 from carpool_deploy.bundles.requirements import BUILT_FOR_THE_IMAGE, REQUIREMENTS_FILE, names_in
-from carpool_deploy.bundles.secrets import line_with_secret, redacted
+from carpool_deploy.credentials import line_with_secret, redacted
 
 _DJL_KEYS = (
     *("engine", "minWorkers", "maxWorkers", "job_queue_size", "retry_threshold", "max_idle_time"),

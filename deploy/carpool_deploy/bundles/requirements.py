@@ -16,7 +16,8 @@ from packaging.utils import canonicalize_name
 from carpool.errors import SetupError
 from carpool.machine import cache_folder
 from carpool.settings import Settings
-from carpool_deploy.bundles.secrets import redacted
+from carpool.task_names import takes_audio
+from carpool_deploy.credentials import redacted
 
 REQUIREMENTS_FILE = "requirements.txt"
 WHEELS_FOLDER = "requirements"
@@ -49,7 +50,7 @@ def requirements_text(own: str, settings: Settings, task: str) -> str:
     lines = [line.strip() for line in own.splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
     needed = ["deepspeed>=0.20"] if settings.tensor_parallel_degree != 1 else []
-    if "audio" in task or "speech" in task:
+    if takes_audio(task):
         needed += ["soundfile", "soxr"]
     if "detection" in task or "segmentation" in task:
         needed += ["timm"]

@@ -8,7 +8,7 @@ from carpool.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
 from carpool.checkpoints.faults import explained
 from carpool.errors import SetupError
 from carpool.settings import Settings
-from carpool_deploy.bundles.secrets import is_private
+from carpool_deploy.credentials import is_private
 
 _BASE_FOLDER = "base"
 _DESCRIPTION = (
