@@ -14,8 +14,9 @@ class CarpoolError(Exception):
 
     def __init__(self, message: str) -> None:
         # DJL sends the message as the HTTP reason phrase, where a line break would be a header.
-        printable = "".join(char if char.isprintable() else " " for char in message)
-        super().__init__(" ".join(printable.split()))
+        if not message.isprintable():
+            message = "".join(char if char.isprintable() else " " for char in message)
+        super().__init__(" ".join(message.split()))
 
     def as_json(self) -> dict[str, object]:
         return {"error": str(self), "code": self.code}

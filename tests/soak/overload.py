@@ -14,7 +14,7 @@ from support.names import SMOL
 from support.servers import serving
 
 MAX_REQUESTS = 64
-SECONDS, SETTLING_SECONDS, TURNS = 14, 3, 2
+SECONDS, SETTLING_SECONDS, TURNS = 12, 3, 5  # Many turns, since a shared machine drifts
 BODIES = [ask(f"{n} plus one is", max_new_tokens=16, ignore_eos=True) for n in range(16)]
 
 
@@ -88,7 +88,7 @@ async def _measure(url, alone):
             for _ in range(MAX_REQUESTS if load == "peak" else 0):
                 tasks.create_task(client())
             while load == "overload" and due < end:
-                due += random.expovariate(10 * max(rates["peak"]))
+                due += random.expovariate(10 * statistics.mean(rates["peak"]))
                 await asyncio.sleep(due - time.monotonic())
                 tasks.create_task(send())
         rates[load].append(_rate(answered, start, end))

@@ -17,6 +17,8 @@ class Door:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.is_crowded = False
+        """Set by each refusal."""
         self._open = 0
         self._closes_at: float | None = None
         self._waits: set[asyncio.Timeout] = set()
@@ -31,6 +33,7 @@ class Door:
             self.backend.check_room()
         except Overloaded:
             self._turned_away.inc()
+            self.is_crowded = True
             raise
 
     async def invoke(self, raw: RawRequest) -> Parts:

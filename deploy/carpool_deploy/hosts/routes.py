@@ -127,7 +127,8 @@ class _Routes:
         return with_errors(self._door.invoke(raw))
 
 
-def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
+    """It awaits nothing, but Starlette would send a plain function to another thread."""
     if isinstance(error, HTTPException):
         message = f"{error.detail}; send requests as POST /invocations"
         body = {"error": message, "code": error.status_code}

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import selectors
 import signal
 import socket
 import threading
+import time
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = {signal.SIGTERM: 25, signal.SIGHUP: 1, signal.SIGINT: 1}
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
+_GATHER_SECONDS = 0.025
 
 
 def serve(
@@ -77,11 +80,12 @@ class _Http(threading.Thread):
             access_log=False,
             lifespan="off",
             ws="none",
+            proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
         self._server, self._door, self._listener = uvicorn.Server(config), door, listener
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.SelectorEventLoop(_Gathering(door))
 
     @property
     def is_stopping(self) -> bool:
@@ -106,6 +110,23 @@ class _Http(threading.Thread):
         self._server.force_exit = True
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
+
+
+class _Gathering(selectors.DefaultSelector):
+    """Under overload, lets arrivals gather for a moment before it looks at them.
+
+    Each wake-up takes a core and the interpreter's lock from the model, and finds the caches cold.
+    """
+
+    def __init__(self, door: Door) -> None:
+        super().__init__()
+        self._door = door
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if self._door.is_crowded and timeout != 0:
+            self._door.is_crowded, timeout = False, 0
+            time.sleep(_GATHER_SECONDS)
+        return super().select(timeout)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -54,9 +54,8 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
         for name, kind in _OURS.items():
             own = replace(settings, quantize=kind)
             ours[name] = carpool_contender(stack.enter_context(load(own)))
-            limits[name] = Limits.measure(
-                config, rounding(own, torch.device("cpu")), generates=True
-            )
+            rounded_to = rounding(own, torch.device("cpu"), generates=True)
+            limits[name] = Limits.measure(config, rounded_to)
         rows = {}
         for workload in workloads:
             seconds: Seconds = {name: [] for name in (*ours, *(peer.name for peer in peers))}
