@@ -42,3 +42,16 @@ def test_a_body_beyond_the_queue_is_paced_and_out_of_time_keeps_its_lines_in_ste
     service.drop(late, Unavailable("too late"))
     lines = events(late.reply([]).body)
     assert (len(lines), lines[0], lines[-1]["line"]) == (500, close_to(whole[0]), 500)
+
+
+def test_a_fault_in_reading_ends_only_that_data_set():
+    def breaks():
+        raise OSError("/private/path")
+
+    service = shared_service(SST2)
+    broken = service.parse(RawRequest(b'"good"\n', "application/jsonl", more=breaks))
+    beside = service.parse(RawRequest(b'"good"\n', "application/jsonl"))
+    finish(service)
+    answer, error = events(broken.reply([]).body)
+    assert events(beside.reply([]).body) == [close_to(answer)]
+    assert (error["code"], error["line"], "private" in error["error"]) == (500, 2, False)

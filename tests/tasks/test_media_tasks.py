@@ -82,6 +82,12 @@ def test_three_requests_of_two_images(cap, passes):
     assert list(map(len, finish(service))) == passes
 
 
+def test_a_cpu_pass_holds_few_pictures():
+    service = load_service(RESNET)
+    submit(service, ask([b64(file_of(picture(n))) for n in range(10)]))
+    assert max(map(len, finish(service))) <= 8
+
+
 def test_the_next_pictures_are_decoded_during_a_pass(monkeypatch):
     service = load_service(RESNET, max_batch_inputs=1)
     task, executor = service.engine._task, service.engine.executor

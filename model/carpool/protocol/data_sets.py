@@ -1,5 +1,6 @@
 """A body of many records, as JSON Lines or CSV, answered with one line for each."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from carpool.protocol.records import CsvRows, Line, Lines, Row
 from carpool.protocol.request import Context, Request, callers
 from carpool.protocol.wire import CSV, JSON_LINES, RawRequest, Reply, read_content_type, to_json
 from carpool.task_names import GENERATED_TEXT_KEYS
+
+log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 64 * 1024
 _WINDOW_BYTES = 32 * MIB
@@ -97,6 +100,10 @@ class DataSet:
         except StopIteration:
             self._is_read = True
             return None
+        except Exception:  # Reading happens inside a step, which every caller shares.
+            log.exception("A data set could not be read")
+            message = "the rest of the body could not be read; see the server's log"
+            return self._lines.next_number, CarpoolError(message)
 
     def _open(self, record: Record) -> Request | CarpoolError:
         if isinstance(record, CarpoolError):
