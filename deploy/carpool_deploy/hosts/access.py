@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -70,6 +71,7 @@ def _check_key(key: str, authorization: str) -> None:
         )
 
 
+@lru_cache(maxsize=16)
 def _check_host(header: str) -> None:
     """A page can point its own name at 127.0.0.1, and the browser then takes us for its origin."""
     name = re.sub(r":\d*$", "", header).strip("[]")

@@ -15,6 +15,33 @@ log = logging.getLogger(__name__)
 _LONGEST_HEAD_BYTES = 64 * 1024
 
 
+class _Joining:
+    """A transport that sends a reply's head with its body. Apart, each would wake the caller."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._head and data.startswith(b"HTTP/1.1 "):
+            self._head = data
+            asyncio.get_running_loop().call_soon(self._flush)  # In case no body follows
+        else:
+            head, self._head = self._head, b""
+            self._transport.write(head + data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head:
+            self.write(b"")
+
+
 class Connection(HttpToolsProtocol):
     def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -26,7 +53,8 @@ class Connection(HttpToolsProtocol):
         self._reader_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+        joining: Any = _Joining(transport)
+        super().connection_made(joining)
         transport.set_write_buffer_limits(0)  # Even one unsent byte would hold up a close.
         self._head_timer = self.loop.call_later(self._patience, self._end_slow_head)
 
