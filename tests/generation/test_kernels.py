@@ -1,24 +1,29 @@
 """The native kernels and int8 weights, against torch."""
 
 import math
+import random
 import subprocess
+from itertools import chain
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM
 
 import carpool
+from carpool.batching.blocks import BLOCK_SIZE
+from carpool.batching.plans import PackedPlan, Span
 from carpool.generation.runners import ranking
 from carpool.generation.runners.speedups import int8
 from carpool.generation.runners.speedups.native import library
 from carpool.generation.runners.speedups.native.gelu import NativeGelu
 from carpool.generation.runners.speedups.native.linear import NativeLinear
+from carpool.generation.runners.speedups.native.llama import NativeLlama
 from support import tiny_models
 from support.in_process import load_service
 from support.needs import require
-from support.oracle import oracle, token_ids
 
 PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "b c" * 30]
 sizes = given(st.integers(0, 120), st.integers(1, 200), st.integers(1, 70), st.booleans())
@@ -106,12 +111,35 @@ def test_int8_answers_are_the_same_alone_and_together(tiny, name, native):
     assert model.generate(PROMPTS) == [model.generate(prompt) for prompt in PROMPTS]
 
 
-def test_wide_heads_equal_transformers(tmp_path):
-    tiny_models.save("qwen3", tmp_path, head_dim=128, initializer_range=0.1)
-    service = load_service(str(tmp_path), max_batch_tokens=40)
-    assert "native_kernels" in service.engine.runner.traits.speedups
-    results = carpool.Model(service).generate(PROMPTS, details=True)
-    assert [token_ids(r) for r in results] == [oracle(str(tmp_path)).ids(p) for p in PROMPTS]
+HEADS = [
+    ("qwen3", {"head_dim": 128}),
+    ("llama", {"head_dim": 24, "num_attention_heads": 8, "num_key_value_heads": 8}),
+    ("qwen2", {"head_dim": 64, "num_attention_heads": 7, "num_key_value_heads": 1}),
+    ("mistral", {"head_dim": 64, "sliding_window": 70}),
+]
+
+
+@pytest.mark.parametrize(("name", "shape"), HEADS)
+def test_attention_equals_transformers_and_chunking_changes_no_bit(tmp_path, name, shape):
+    tiny_models.save(name, tmp_path, initializer_range=0.1, **shape)
+    packed = load_service(str(tmp_path)).engine.runner.model
+    assert isinstance(packed.forward, NativeLlama)
+    tokens, blocks = random.Random(0).choices(range(10, 200), k=203), list(range(13, 0, -1))
+
+    @torch.inference_mode()
+    def last_logits(chunk):
+        for keys_or_values in chain(*packed.kv.layers):
+            keys_or_values[: 14 * BLOCK_SIZE] = math.nan
+        for start in range(0, len(tokens), chunk):
+            span = Span(tokens[start : start + chunk], start, blocks, True)
+            logits = packed.logits(PackedPlan([span]))
+        return logits
+
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    whole = last_logits(len(tokens))
+    expected = plain(torch.tensor([tokens])).logits[:, -1]
+    torch.testing.assert_close(whole, expected, atol=1e-4, rtol=1e-4)
+    assert all(last_logits(chunk).equal(whole) for chunk in (1, 5, 67))
 
 
 def test_without_a_compiler_torchs_kernels_serve(tiny, tmp_path, monkeypatch, caplog):

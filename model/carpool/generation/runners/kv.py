@@ -11,6 +11,7 @@ class PagedKv:
 
     A layer takes its shape from the first keys it is given, so uneven shards and unusual
     architectures need no description. Memory is not cleared: a CPU maps a page on first use.
+    The native kernels order each block's contents in their own way.
     """
 
     def __init__(self, blocks: int) -> None:

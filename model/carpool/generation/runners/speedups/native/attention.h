@@ -1,10 +1,31 @@
 // Causal attention that reads keys and values in place, in their blocks.
+// Each sum runs in one order however the tokens are tiled, so neighbours cannot change a bit.
 #pragma once
 #include <omp.h>
 
 #include "vectors.h"
 
 constexpr int BLOCK = 16;
+constexpr int WIDE = LANES / 4;        // Vectors of sums for each query
+constexpr int QUERIES = 4;             // At once: their sums fill most of the registers.
+constexpr int STRETCH = WIDE * LANES;  // Keys at once
+
+// One layer's blocks. In each, keys are [head][dimension][slot], so that a vector holds many keys
+// and no score needs adding up across lanes. Values are [head][slot][dimension].
+struct Cache {
+    float *keys, *values;
+    int64_t heads, size;
+
+    int64_t offset(int64_t block, int64_t head) const { return (block * heads + head) * BLOCK * size; }
+
+    void write(int64_t slot, const float* key, const float* value) const {
+        for (int64_t head = 0; head < heads; head++, key += size, value += size) {
+            const int64_t start = offset(slot / BLOCK, head), place = slot % BLOCK;
+            for (int64_t d = 0; d < size; d++) keys[start + d * BLOCK + place] = key[d];
+            std::copy_n(value, size, values + start + place * size);
+        }
+    }
+};
 
 // A few neighbouring tokens of one row, which share each block while it is in the cache.
 struct Tile {
@@ -19,9 +40,10 @@ struct Attention {
 };
 
 struct Heads {
-    const float *queries, *keys, *values;  // Keys and values are [slot][head][dimension].
+    const float* queries;
     float* out;
-    int64_t query_stride, heads, kv_heads, size, window;
+    Cache cache;
+    int64_t query_stride, heads, window;
     float scale;
 };
 
@@ -47,89 +69,108 @@ INLINE void soften(float* scores, int64_t count) {
     std::memcpy(scores + whole, &tail, (count - whole) * sizeof(float));
 }
 
-// WIDTH vectors of a head are held in registers at once.
+// One token's heads that share a KV head, each with a row of scores.
+struct Group {
+    const float* queries;
+    float *scores, *out;
+    int64_t members, size, row;
+
+    Group rest() const {
+        const int64_t skip = QUERIES * size;
+        return {queries + skip, scores + QUERIES * row, out + skip, members - QUERIES, size, row};
+    }
+};
+
+template <int COUNT = QUERIES>
+INLINE void score(const Group& g, const float* const (&keys)[WIDE], int64_t start, float scale) {
+    if constexpr (COUNT > 1)
+        if (g.members < COUNT) return score<COUNT - 1>(g, keys, start, scale);
+    Floats sums[COUNT][WIDE] = {};
+    for (int64_t d = 0; d < g.size; d++)
+        for (int v = 0; v < WIDE; v++) {
+            const Floats some = load_once<Floats>(keys[v] + d * BLOCK);
+            for (int q = 0; q < COUNT; q++) sums[q][v] += g.queries[q * g.size + d] * some;
+        }
+    for (int q = 0; q < COUNT; q++)
+        for (int v = 0; v < WIDE; v++)
+            store(g.scores + q * g.row + start + v * LANES, sums[q][v] * scale);
+}
+
+// Adds the values from `from` up to `to`, which `blocks` hold from `start` on.
+template <class Vector, int WIDTH, int COUNT = QUERIES>
+INLINE void weigh(const Group& g, const float* const* blocks, int64_t start, int64_t from, int64_t to) {
+    if constexpr (COUNT > 1)
+        if (g.members < COUNT) return weigh<Vector, WIDTH, COUNT - 1>(g, blocks, start, from, to);
+    constexpr int STEP = sizeof(Vector) / sizeof(float);
+    for (int64_t part = 0; part < g.size; part += STEP * WIDTH) {
+        Vector sums[COUNT][WIDTH];
+        for (int q = 0; q < COUNT; q++)
+            for (int v = 0; v < WIDTH; v++)
+                sums[q][v] = load<Vector>(g.out + q * g.size + part + v * STEP);
+        for (uint64_t n = from; n < uint64_t(to); n++) {
+            const float* value = blocks[(n - start) / BLOCK] + n % BLOCK * g.size + part;
+            for (int v = 0; v < WIDTH; v++) {
+                const Vector some = load_once<Vector>(value + v * STEP);
+                for (int q = 0; q < COUNT; q++) sums[q][v] += g.scores[q * g.row + n] * some;
+            }
+        }
+        for (int q = 0; q < COUNT; q++)
+            for (int v = 0; v < WIDTH; v++) store(g.out + q * g.size + part + v * STEP, sums[q][v]);
+    }
+}
+
 template <class Vector, int WIDTH>
 void attend_tile(const Heads& h, const Tile& tile, const int64_t* table, int64_t kv_head,
                  float* scores) {
-    constexpr int STEP = sizeof(Vector) / sizeof(float);
-    const int64_t group = h.heads / h.kv_heads, stride = h.kv_heads * h.size;
-    const int64_t end = tile.first_position + tile.tokens;
+    const int64_t members = h.heads / h.cache.heads, size = h.cache.size;
+    const int64_t end = tile.first_position + tile.tokens, row = (end + STRETCH - 1) / STRETCH * STRETCH;
+    auto end_key = [&](int64_t token) { return tile.first_position + token + 1; };
     auto first_key = [&](int64_t token) {
-        return h.window ? std::max<int64_t>(0, tile.first_position + token + 1 - h.window) : 0;
+        return h.window ? std::max<int64_t>(0, end_key(token) - h.window) : 0;
     };
-    auto block_at = [&](const float* cache, int64_t start) {
-        return cache + table[start / BLOCK] * BLOCK * stride + kv_head * h.size;
+    auto group_of = [&](int64_t token) -> Group {
+        const int64_t at = tile.first_token + token, head = kv_head * members;
+        return {h.queries + at * h.query_stride + head * size, scores + token * members * row,
+                h.out + (at * h.heads + head) * size, members, size, row};
     };
-    auto fetch = [&](const float* cache, int64_t start) __attribute__((always_inline)) {
-        const float* block = block_at(cache, start);
-        for (int64_t n = 0; n < std::min<int64_t>(BLOCK, end - start); n++)
-            for (int64_t line = 0; line < h.size; line += 16) __builtin_prefetch(block + n * stride + line);
+    // Past the end, the last block stands in. Nothing reads those scores.
+    auto block_of = [&](int64_t key) {
+        return h.cache.offset(table[std::min(key, end - 1) / BLOCK], kv_head);
     };
-    // Calls `visit` for each block and query, with the block's keys that the query may see.
-    auto each_block = [&](const float* cache, auto visit) __attribute__((always_inline)) {
-        for (int64_t start = first_key(0) / BLOCK * BLOCK; start < end; start += BLOCK) {
-            const float* block = block_at(cache, start);
-            // Blocks lie anywhere, so the CPU cannot guess which comes next.
-            if (start + BLOCK < end)
-                fetch(cache, start + BLOCK);
-            else if (cache == h.keys)
-                fetch(h.values, first_key(0) / BLOCK * BLOCK);
-            for (int64_t token = 0; token < tile.tokens; token++) {
-                const int64_t from = std::max(start, first_key(token));
-                const int64_t to = std::min(start + BLOCK, tile.first_position + token + 1);
-                for (int64_t member = 0; member < group && from < to; member++)
-                    visit(tile.first_token + token, kv_head * group + member,
-                          block + (from - start) * stride, to - from,
-                          scores + (token * group + member) * end + from);
-            }
-        }
-    };
+    const int64_t first = first_key(0) / STRETCH * STRETCH;
 
-    each_block(h.keys, [&](int64_t token, int64_t head, const float* keys, int64_t count, float* own) {
-        for (int64_t part = 0; part < h.size; part += STEP * WIDTH) {
-            Vector query[WIDTH];
-            const float* from = h.queries + token * h.query_stride + head * h.size + part;
-            for (int v = 0; v < WIDTH; v++) query[v] = load<Vector>(from + STEP * v) * h.scale;
-            for (int64_t n = 0; n < count; n += 4) {
-                Vector sums[4] = {};
-                for (int k = 0; k < 4; k++) {
-                    const float* key = keys + std::min(n + k, count - 1) * stride + part;
-                    for (int v = 0; v < WIDTH; v++) sums[k] += query[v] * load<Vector>(key + STEP * v);
-                }
-                const __m128 four = totals(sums);
-                if (n + 4 <= count && !part)
-                    store(own + n, four);
-                else
-                    for (int k = 0; k < 4 && n + k < count; k++)
-                        own[n + k] = four[k] + (part ? own[n + k] : 0);
-            }
-        }
-    });
-    for (int64_t token = 0; token < tile.tokens; token++) {
-        const int64_t from = first_key(token), count = tile.first_position + token + 1 - from;
-        for (int64_t member = 0; member < group; member++)
-            soften(scores + (token * group + member) * end + from, count);
-        float* out = h.out + ((tile.first_token + token) * h.heads + kv_head * group) * h.size;
-        std::fill_n(out, group * h.size, 0.0f);
+    for (int64_t start = first; start < end; start += STRETCH) {
+        const float* keys[WIDE];
+        for (int v = 0; v < WIDE; v++)
+            keys[v] = h.cache.keys + block_of(start + v * LANES) + v * LANES % BLOCK;
+        for (int64_t token = 0; token < tile.tokens; token++)
+            for (Group g = group_of(token); g.members > 0 && start < end_key(token); g = g.rest())
+                score(g, keys, start, h.scale);
     }
-    each_block(h.values, [&](int64_t token, int64_t head, const float* values, int64_t count, float* own) {
-        for (int64_t part = 0; part < h.size; part += STEP * WIDTH) {
-            Vector sums[WIDTH];
-            float* out = h.out + (token * h.heads + head) * h.size + part;
-            for (int v = 0; v < WIDTH; v++) sums[v] = load<Vector>(out + STEP * v);
-            for (int64_t n = 0; n < count; n++)
-                for (int v = 0; v < WIDTH; v++)
-                    sums[v] += own[n] * load<Vector>(values + n * stride + part + STEP * v);
-            for (int v = 0; v < WIDTH; v++) store(out + STEP * v, sums[v]);
+    for (int64_t token = 0; token < tile.tokens; token++) {
+        const Group g = group_of(token);
+        for (int64_t member = 0; member < members; member++)
+            soften(g.scores + member * row + first_key(token), end_key(token) - first_key(token));
+        std::fill_n(g.out, members * size, 0.0f);
+    }
+    for (int64_t start = first; start < end; start += STRETCH) {
+        const float* values[STRETCH / BLOCK];
+        for (int n = 0; n < STRETCH / BLOCK; n++)
+            values[n] = h.cache.values + block_of(start + n * BLOCK);
+        for (int64_t token = 0; token < tile.tokens; token++) {
+            const int64_t from = std::max(start, first_key(token));
+            const int64_t to = std::min(start + STRETCH, end_key(token));
+            for (Group g = group_of(token); g.members > 0 && from < to; g = g.rest())
+                weigh<Vector, WIDTH>(g, values, start, from, to);
         }
-    });
+    }
 }
 
 inline void attend(const Heads& h, const Attention& plan) {
     float* scores = plan.scores + omp_get_thread_num() * plan.scores_per_thread;
-    auto* kernel = h.size % 64 ? attend_tile<Eight, 1> : attend_tile<Floats, 64 / LANES>;
+    auto* kernel = h.cache.size % STRETCH ? attend_tile<Eight, 1> : attend_tile<Floats, WIDE>;
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t tile = 0; tile < plan.tile_count; tile++)
-        for (int64_t head = 0; head < h.kv_heads; head++)
+        for (int64_t head = 0; head < h.cache.heads; head++)
             kernel(h, plan.tiles[tile], plan.tables + plan.tiles[tile].table_start, head, scores);
 }

@@ -78,6 +78,7 @@ void attention_half(const Layer* own, const Pass* shared, float* keys, float* va
     const Layer& layer = *own;
     const Pass& pass = *shared;
     const int64_t size = layer.head_size, kv_size = layer.kv_heads * size;
+    const Cache cache{keys, values, layer.kv_heads, size};
 #pragma omp parallel num_threads(pass.threads)
     {
         normalise_hidden(layer, pass, layer.attention_norm);
@@ -90,11 +91,10 @@ void attention_half(const Layer* own, const Pass* shared, float* keys, float* va
                     normalise(head, norm, head, size, layer.epsilon);
                 rotate(head, pass.cos + t * size, pass.sin + t * size, size / 2);
             }
-            std::copy_n(head - kv_size, kv_size, keys + pass.slots[t] * kv_size);
-            std::copy_n(head, kv_size, values + pass.slots[t] * kv_size);
+            cache.write(pass.slots[t], head - kv_size, head);
         }
-        attend({pass.wide, keys, values, pass.attended, layer.qkv.outputs, layer.heads,
-                layer.kv_heads, size, layer.window, layer.scale},
+        attend({pass.wide, pass.attended, cache, layer.qkv.outputs, layer.heads, layer.window,
+                layer.scale},
                pass.attention);
     }
 }

@@ -14,6 +14,7 @@ from carpool.generation.runners.speedups.native.linear import NativeLinear, Weig
 
 _LINEARS = ("qkv", "out", "gate_up", "down")
 _TOKENS_PER_TILE = 8
+_SPARE_SCORES = 64  # The kernel scores this many keys at once, also past the end.
 
 
 class _Layer(Structure):
@@ -92,7 +93,8 @@ class NativeLlama:
             ]
             tables += span.blocks[: blocks_for(span.end)]
             first_token += count
-            most_scores = max(most_scores, min(_TOKENS_PER_TILE, count) * span.end)
+            row = span.end + _SPARE_SCORES
+            most_scores = max(most_scores, min(_TOKENS_PER_TILE, count) * row)
         if max(tables) >= batch.kv.blocks:  # The kernel would write outside the pool.
             raise IndexError(f"there is no block {max(tables)}")
         group = self._shape.heads // self._shape.kv_heads

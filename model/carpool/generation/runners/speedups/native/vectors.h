@@ -27,6 +27,14 @@ INLINE Vector load(const void* from) {
     return vector;
 }
 
+// For a vector with several uses, which the compiler would load again for each.
+template <class Vector>
+INLINE Vector load_once(const void* from) {
+    Vector vector = load<Vector>(from);
+    asm("" : "+v"(vector));
+    return vector;
+}
+
 template <class Vector>
 INLINE void store(void* to, Vector vector) {
     std::memcpy(to, &vector, sizeof vector);
