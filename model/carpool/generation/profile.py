@@ -1,8 +1,9 @@
 """What is known about a model without its weights: tokenizer, limits and defaults."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from transformers import GenerationConfig
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_sequence_length")
 _LIMIT_WHEN_UNSTATED = 2048
 _PLAUSIBLE_LIMIT = 10**7
+_REMEMBERED_TEXTS = 8192
 
 # Generation config entries that change the text and that Carpool does not apply, when neutral.
 _NOT_APPLIED: dict[str, object] = {
@@ -76,15 +78,24 @@ class ModelProfile:
         return frozenset([*self.tokenizer.all_special_ids, *marked])
 
     def decode(self, ids: list[int], keep_special: bool = False) -> str:
-        # Clean-up rewrites earlier text when later text arrives, which a stream cannot do.
-        text: str = self.tokenizer.decode(
-            ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
-        )
-        return text
+        # Each new token is decoded several times, alone or in a pair, and most of those recur.
+        decode = self._decode_remembering if len(ids) <= 2 else self._decode
+        return decode(tuple(ids), keep_special)
 
     def default_ids(self, name: str) -> list[int]:
         value = self.defaults.get(name, [])
         return [value] if isinstance(value, int) else list(value)
+
+    @cached_property
+    def _decode_remembering(self) -> Callable[[tuple[int, ...], bool], str]:
+        return lru_cache(_REMEMBERED_TEXTS)(self._decode)
+
+    def _decode(self, ids: tuple[int, ...], keep_special: bool) -> str:
+        # Clean-up rewrites earlier text when later text arrives, which a stream cannot do.
+        text: str = self.tokenizer.decode(
+            list(ids), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
+        )
+        return text
 
 
 def _generation_defaults(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
