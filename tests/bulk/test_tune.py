@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,6 +71,23 @@ def test_a_short_budget_still_reaches_the_replicas(monkeypatch, budget, share):
     searching = Search(Settings(), [], budget, None)
     chosen = searching.run(with_shapes=False).choice
     assert chosen.replicas == 2 and searching.grid(chosen) > share
+
+
+class SlowWhenLarge(Modelled):
+    """A fixed shape of over 16 rows takes too long to be used, so its rows run one by one."""
+
+    def __init__(self, settings, count, sample):
+        self.count, self.shapes = count, settings.shapes
+
+    def measure(self, load):
+        (run,) = super().measure(load)
+        return [replace(run, seconds=load.rows * 0.011) if self.shapes and load.rows > 16 else run]
+
+
+def test_fixed_shapes_grow_only_while_that_pays(monkeypatch):
+    monkeypatch.setattr(search, "Replicas", SlowWhenLarge)
+    chosen = Search(Settings(), [], 600, None).run(with_shapes=True).choice
+    assert (chosen.rows, chosen.shapes) == (16, "1,16x32")
 
 
 def test_no_wait_is_recommended_where_a_batch_saves_nothing():

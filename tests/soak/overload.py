@@ -15,6 +15,7 @@ from support.servers import serving
 
 MAX_REQUESTS = 64
 SECONDS, SETTLING_SECONDS, TURNS = 12, 3, 5  # Many turns, since a shared machine drifts
+TICK_SECONDS = 0.02  # Waking for each arrival, the load would take an eighth of a core.
 BODIES = [ask(f"{n} plus one is", max_new_tokens=16, ignore_eos=True) for n in range(16)]
 
 
@@ -89,7 +90,8 @@ async def _measure(url, alone):
                 tasks.create_task(client())
             while load == "overload" and due < end:
                 due += random.expovariate(10 * statistics.mean(rates["peak"]))
-                await asyncio.sleep(due - time.monotonic())
+                if (wait := due - time.monotonic()) > 0:
+                    await asyncio.sleep(max(wait, TICK_SECONDS))
                 tasks.create_task(send())
         rates[load].append(_rate(answered, start, end))
         while idle:

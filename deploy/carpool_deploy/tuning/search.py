@@ -127,21 +127,28 @@ class Search:
             (c for c, runs in wanted if c not in points or len(points[c].runs) < runs), None
         )
 
-    def _among_shapes(self, best: Choice) -> Point:
+    def _among_shapes(self, flexible: Choice) -> Point:
+        """Climbs again, since a fixed shape pays for its filler and may be too slow to be used."""
         lengths = sorted(self.scores.prompt_tokens)
         cuts = [
             math.ceil(lengths[int(share * (len(lengths) - 1))] / _SHAPE_STEP) * _SHAPE_STEP
             for share in (0.5, 0.9, 1)
         ]
-        few = {1, best.rows}, cuts[-1:]
-        many = {1, best.rows // 4 or 1, best.rows}, cuts
-        tokens, found = max(best.tokens, best.rows * cuts[-1]), []
-        for grid in (few, many):
-            shapes = "x".join(",".join(map(str, sorted({*sizes}))) for sizes in grid)
-            found.append(self._try(best._replace(tokens=tokens, shapes=shapes.removesuffix("x0"))))
-        if not any(found):
+        sizes, found = [1], list[Point]()
+        while not found or sizes[-1] < flexible.rows:
+            sizes.append(min(_COARSE_STEP * sizes[-1], flexible.rows))
+            if not (point := self._try(_with_shapes(flexible, sizes, cuts))):
+                break
+            found.append(point)
+            if self.scores.recommended(found) is not point:
+                break
+        if not found:
             raise SetupError("no time was left for fixed shapes; raise --budget")
-        return self.scores.recommended(filter(None, found))
+        best = self.scores.recommended(found).choice
+        fewest = _with_shapes(flexible, [1, best.rows], cuts[-1:])
+        if fewest != best and (point := self._try(fewest)):
+            found.append(point)
+        return self.scores.recommended(found)
 
     def _try(self, choice: Choice) -> Point | None:
         """Loading is not charged to the budget. `None` if time ran out."""
@@ -168,6 +175,12 @@ class Search:
             settings = replace(self._settings, threads=threads, shapes=shapes or None)
             self._copies, self._layout = Replicas(settings, count, self._sample), (count, shapes)
         return self._copies
+
+
+def _with_shapes(choice: Choice, sizes: list[int], lengths: list[int]) -> Choice:
+    shapes = "x".join(",".join(map(str, sorted({*each}))) for each in (sizes, lengths))
+    tokens = max(choice.tokens, sizes[-1] * lengths[-1])
+    return choice._replace(rows=sizes[-1], tokens=tokens, shapes=shapes.removesuffix("x0"))
 
 
 def _powers_of_two(most: int) -> list[int]:
