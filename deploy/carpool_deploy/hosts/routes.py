@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
 from carpool.protocol.wire import RawRequest, Reply, is_data_set
@@ -28,7 +29,23 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def build_app(door: Door, async_bucket: str | None = None) -> Starlette:
+def build_app(door: Door, async_bucket: str | None = None) -> ASGIApp:
+    routed = _routed(door, async_bucket)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Under overload it refuses before routing, as every refusal takes time from the model."""
+        try:
+            if door.is_crowded and scope["path"] == "/invocations" and scope["method"] == "POST":
+                door.check_room()
+        except CarpoolError as error:
+            await _refusal_response(error)(scope, receive, send)
+        else:
+            await routed(scope, receive, send)
+
+    return app
+
+
+def _routed(door: Door, async_bucket: str | None) -> Starlette:
     routes = _Routes(door)
     return Starlette(
         routes=[
@@ -63,7 +80,7 @@ class _Routes:
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
-        self._door.check_room()  # The shortest way out: every refusal takes time from the model.
+        self._door.check_room()
         content_type = request.headers.get("Content-Type")
         is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
         if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
@@ -134,5 +151,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
         body = {"error": message, "code": error.status_code}
         return JSONResponse(body, error.status_code, error.headers)
     assert isinstance(error, CarpoolError)
+    return _refusal_response(error)
+
+
+def _refusal_response(error: CarpoolError) -> Response:
     reply = Reply.refusal(error)
     return Response(reply.body, reply.status, reply.headers)
