@@ -27,6 +27,6 @@ for panel, (ours, title) in zip(panels, PANELS.items(), strict=True):
     panel.margins(x=0.1)
 panels[0].set_yticks(range(len(race)), list(race))
 panels[0].invert_yaxis()
-panels[0].legend(frameon=False, loc="upper right")
+panels[0].legend(frameon=False, loc="lower right")
 figure.tight_layout()
 figure.savefig(Path(__file__).with_name("peers.png"), dpi=130)
