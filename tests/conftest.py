@@ -34,9 +34,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from carpool import startup  # noqa: E402
+from carpool.platform import imports  # noqa: E402
 
-startup.preload()
+imports.preload()
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from carpool_deploy.terminal import harmless
+from carpool_deploy.terminal import escape_control_chars
 from support.names import GPT2, S
 from support.oracle import oracle
 from support.servers import CARPOOL
@@ -65,7 +65,7 @@ def test_generate_reads_a_file_as_windows_saves_it(tiny):
 
 
 def test_model_text_cannot_drive_the_terminal():
-    assert harmless("a\x1b[2J\x9b\r\né") == "a\\x1b[2J\\x9b\\r\né"
+    assert escape_control_chars("a\x1b[2J\x9b\r\né") == "a\\x1b[2J\\x9b\\r\né"
 
 
 def test_bench_beside_transformers(tiny):

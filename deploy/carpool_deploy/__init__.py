@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from carpool_deploy.aws.observing import logs, status
-    from carpool_deploy.aws.removal import delete
-    from carpool_deploy.aws.rollout import deploy
     from carpool_deploy.client.client import Client
     from carpool_deploy.local_server import LocalServer
+    from carpool_deploy.sagemaker.delete import delete
+    from carpool_deploy.sagemaker.deploy import deploy
+    from carpool_deploy.sagemaker.status import logs, status
 
 __all__ = ["Client", "LocalServer", "delete", "deploy", "logs", "status"]
 
 _HOMES = {
     "Client": "client.client",
     "LocalServer": "local_server",
-    "delete": "aws.removal",
-    "deploy": "aws.rollout",
-    "logs": "aws.observing",
-    "status": "aws.observing",
+    "delete": "sagemaker.delete",
+    "deploy": "sagemaker.deploy",
+    "logs": "sagemaker.status",
+    "status": "sagemaker.status",
 }
 
 

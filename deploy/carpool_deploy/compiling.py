@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch.jit._serialization import save as save_torchscript
 
-from carpool.batching.shapes import parse_shapes
-from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.checkpoints.faults import explained
 from carpool.errors import SetupError, unknown
-from carpool.hardware import choose_device
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
+from carpool.models.checkpoint import Checkpoint
+from carpool.models.load_errors import as_load_error
+from carpool.platform.devices import choose_device
+from carpool.scheduler.shapes import parse_shapes
 from carpool.settings import Settings
-from carpool.task_names import GENERATED_TEXT_KEYS
+from carpool.tasks.executors import compiled
+from carpool.tasks.executors.module import TaskModule
 from carpool.tasks.registry import load_task, task_name
-from carpool.tasks.running import compiled
-from carpool.tasks.running.module import TaskModule
 from carpool.tasks.tensors import TensorTask
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def write_folder(settings: Settings, output: Path, kind: str) -> None:
     task.limit_length(max(shape.length for shape in shapes))
     module = TaskModule(task, choose_device(settings))
 
-    with explained(f"cannot write {output}"):
+    with as_load_error(f"cannot write {output}"):
         output.parent.mkdir(parents=True, exist_ok=True)
         # The folder appears only once it is whole.
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:

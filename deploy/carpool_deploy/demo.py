@@ -13,7 +13,7 @@ from botocore.config import Config
 from carpool.errors import SetupError
 from carpool_deploy.api_key import api_key
 from carpool_deploy.local_server import LocalServer
-from carpool_deploy.terminal import harmless
+from carpool_deploy.terminal import escape_control_chars
 
 CLIENTS: list[tuple[list[str], dict[str, object]]] = [
     (
@@ -79,7 +79,7 @@ def _print_answers(answers: list[list[str]]) -> None:
     for number, ((prompts, parameters), texts) in enumerate(zip(CLIENTS, answers, strict=True), 1):
         print(f"\nClient {number} asked with {json.dumps(parameters)}")
         for prompt, text in zip(prompts, texts, strict=True):
-            print(f"  {prompt} -> {harmless(' '.join(text.split()))}")
+            print(f"  {prompt} -> {escape_control_chars(' '.join(text.split()))}")
 
 
 def _print_grouping(steps: list[dict[str, Any]]) -> None:

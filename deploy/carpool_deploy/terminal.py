@@ -19,7 +19,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def harmless(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     """Model text with its control characters spelled out, so that it cannot drive a terminal."""
     return "".join(
         repr(char)[1:-1]

@@ -4,28 +4,25 @@ import itertools
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from carpool.errors import BadRequest
-from carpool.task_names import GENERATED_TEXT_KEYS
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
 
 # The command line imports this package for --help, which must not wait for pydantic.
 if TYPE_CHECKING:
-    from carpool.jobs import Job
-    from carpool.protocol.lmi import LmiDialect
-    from carpool.protocol.tasks import TaskDialect
-    from carpool.service import Service
+    from carpool.jobs.job import Job
+    from carpool.protocol.dialects.lmi import LmiDialect
+    from carpool.protocol.dialects.tasks import TaskDialect
+    from carpool.service.service import Service
 
-_READ_AHEAD_BYTES = 64 * 2**20
-
-_callers = itertools.count(1)
+_request_ids = itertools.count(1)
 
 
 def load(model_id: str | os.PathLike[str] | None = None, **settings: object) -> "Model":
     """Loads a hub id, a folder or an `s3://` prefix. Raises `SetupError` with the cause."""
-    from carpool.service import Service
+    from carpool.service.service import Service
     from carpool.settings import resolve
 
     if model_id is not None:
@@ -61,7 +58,7 @@ class Model:
             [inputs] if is_token_ids else inputs, merge_parameters(parameters, shared)
         )
         try:
-            self._submit(dialect.jobs, next(_callers))
+            self._submit(dialect.jobs, next(_request_ids))
             self._wait_for(dialect.jobs)
         finally:
             self._cancel(dialect.jobs)
@@ -82,39 +79,29 @@ class Model:
 
         `parameters` may be one dict for all, or an iterable with one dict per input.
         """
-        from carpool.service import WINDOW_BATCHES
+        from carpool.service.read_ahead import WINDOW_BATCHES, Entry, ReadAhead
 
-        is_each = parameters is not None and not isinstance(parameters, dict)
-        each = parameters if is_each else itertools.repeat(parameters)
-        source, caller = zip(inputs, each, strict=is_each), next(_callers)
-        window = WINDOW_BATCHES * self._service.engine.max_rows
-        pending: deque[tuple[LmiDialect | TaskDialect, Job]] = deque()
-        unfinished: list[Job] = []
-        held_bytes = 0
+        is_per_input = parameters is not None and not isinstance(parameters, dict)
+        per_input = parameters if is_per_input else itertools.repeat(parameters)
+
+        def read(item: object, given: object) -> "Entry[LmiDialect | TaskDialect]":
+            merged = merge_parameters(given, shared)
+            dialect = self._read([item], [merged] if is_per_input else merged)
+            return Entry(dialect, dialect.jobs, sys.getsizeof(item))
+
+        entries = itertools.starmap(read, zip(inputs, per_input, strict=is_per_input))
+        window = ReadAhead(entries, WINDOW_BATCHES * self._service.engine.max_rows)
+        request_id = next(_request_ids)
         try:
-            while True:
-                # One slow input at the head must not leave the batch empty behind it.
-                unfinished = [job for job in unfinished if not job.done]
-                wanted = min(window - len(unfinished), 4 * window - len(pending))
-                while (
-                    wanted > 0 and held_bytes < _READ_AHEAD_BYTES and (pair := next(source, None))
-                ):
-                    own = merge_parameters(pair[1], shared)
-                    dialect = self._read([pair[0]], [own] if is_each else own)
-                    pending.append((dialect, job := dialect.jobs[0]))
-                    unfinished.append(job)
-                    self._submit([job], caller)
-                    wanted, held_bytes = wanted - 1, held_bytes + sys.getsizeof(job.prompt)
-                if not pending:
-                    return
+            while not window.done:
+                for jobs in window.fill():
+                    self._submit(jobs, request_id)
                 with self._lock:
                     self._service.step()
-                while pending and pending[0][1].done:
-                    dialect, job = pending.popleft()
-                    held_bytes -= sys.getsizeof(job.prompt)
-                    yield dialect.result(job)
+                for dialect in window.pop_finished():
+                    yield dialect.result(dialect.jobs[0])
         finally:
-            self._cancel(unfinished)
+            self._cancel(window.open_jobs)
 
     def close(self) -> None:
         """Stops any worker processes. The model cannot be used afterwards."""
@@ -132,9 +119,9 @@ class Model:
 
         return read_inputs({"inputs": inputs, "parameters": parameters}, self._service.settings)
 
-    def _submit(self, jobs: Sequence["Job"], caller: int) -> None:
+    def _submit(self, jobs: Sequence["Job"], request_id: int) -> None:
         for index, job in enumerate(jobs):
-            job.caller, job.index = caller, index
+            job.request_id, job.index = request_id, index
         with self._lock:
             self._service.submit(jobs, bounded=False)
 

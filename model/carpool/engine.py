@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from carpool.health import Fault
-from carpool.jobs import Job
+from carpool.errors import Fault
+from carpool.jobs.job import Job
 
 Prepared = TypeVar("Prepared")
 

@@ -1,10 +1,16 @@
 """Errors that carry their HTTP status and are safe to show to a caller."""
 
 import json
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from difflib import get_close_matches
 
+log = logging.getLogger(__name__)
+
 _LONGEST_QUOTE = 60
+_LONGEST_CAUSE = 300
 
 
 class CarpoolError(Exception):
@@ -66,6 +72,34 @@ class Unavailable(CarpoolError):
 
 class SetupError(CarpoolError):
     """The operator must change a setting, the model or the machine."""
+
+
+class NotApplicable(Exception):
+    """A fast path does not suit this model or machine. The message says why."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why an engine cannot serve. A host exits on a final one, so that it is replaced."""
+
+    reason: str
+    is_final: bool = False
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE] or type(error).__name__
+
+
+@contextmanager
+def as_setup_error(what: str, describe: Callable[[Exception], str] = first_line) -> Iterator[None]:
+    """Turns whatever a library raises into a `SetupError` of one line."""
+    try:
+        yield
+    except CarpoolError:
+        raise
+    except Exception as error:
+        log.debug(what, exc_info=True)
+        raise SetupError(f"{what}: {describe(error)}") from error
 
 
 def quote(value: object) -> str:

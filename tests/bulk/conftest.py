@@ -1,6 +1,6 @@
 import pytest
 
-from carpool.machine import cache_folder
+from carpool.platform.cache import cache_folder
 
 _KERNELS = cache_folder() / "kernels"
 _KERNELS.mkdir(parents=True, exist_ok=True)

@@ -12,9 +12,10 @@ from moto import mock_aws
 
 from carpool.errors import SetupError, Unavailable
 from carpool.protocol.wire import RawRequest
-from carpool_deploy import Client, account, delete
+from carpool_deploy import Client, delete
+from carpool_deploy.aws import account
 from carpool_deploy.bulk import job, places
-from carpool_deploy.bulk.dataset import Dataset, Reading
+from carpool_deploy.bulk.dataset import Dataset, ReadOptions
 from carpool_deploy.bulk.journal import read_state
 from carpool_deploy.bulk.runners import Remote
 from support.aws import ROLE, WatchedSession, inventory
@@ -42,7 +43,7 @@ def test_an_endpoint_that_is_often_full_and_then_gone(tiny, monkeypatch):
         assert carpool("run", *flags, "--endpoint", "demo", "-o", "aws.jsonl").exit_code == 1
         remote = Remote(Client(server.url))
         remote.concurrency = 32
-        reading = Reading(parameters={"max_new_tokens": 3, "do_sample": True})
+        reading = ReadOptions(parameters={"max_new_tokens": 3, "do_sample": True})
         job.run(Dataset("in.jsonl", reading), "url.jsonl", remote)
     assert read_lines("aws.jsonl") == read_lines("url.jsonl") == expected
     assert remote.concurrency < 32
@@ -102,10 +103,10 @@ def batch_transform(tiny, monkeypatch):
     def run_job(params, **_):
         s3, source = (
             boto3.client("s3"),
-            places.Place(params["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]),
+            places.Location(params["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]),
         )
         target, service = (
-            places.Place(params["TransformOutput"]["S3OutputPath"]),
+            places.Location(params["TransformOutput"]["S3OutputPath"]),
             shared_service(tiny()),
         )
         for shard in source.entries():

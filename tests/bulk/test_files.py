@@ -19,7 +19,7 @@ from moto import mock_aws
 from carpool.errors import SetupError
 from carpool.protocol.records import CsvRows, Lines
 from carpool_deploy.bulk import job, places
-from carpool_deploy.bulk.dataset import Dataset, Reading
+from carpool_deploy.bulk.dataset import Dataset, ReadOptions
 from carpool_deploy.bulk.json_items import json_items
 from support.commands import read_lines
 
@@ -43,7 +43,7 @@ class Echo:
 def run(name, content, output="out.jsonl", runner=None, **reading):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    job.run(Dataset(name, Reading(**reading)), output, runner or Echo())
+    job.run(Dataset(name, ReadOptions(**reading)), output, runner or Echo())
     return read_lines(output) if output == "out.jsonl" else None
 
 

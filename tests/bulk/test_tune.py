@@ -66,8 +66,8 @@ class BetterApart(Modelled):
 def test_a_short_budget_still_reaches_the_replicas(monkeypatch, budget, share):
     monkeypatch.setattr(search, "Replicas", BetterApart)
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: BetterApart.now))
-    monkeypatch.setattr(search.machine, "cores", lambda: 2)
-    monkeypatch.setattr(search.machine, "free_memory", lambda: 2**30)
+    monkeypatch.setattr(search.resources, "cores", lambda: 2)
+    monkeypatch.setattr(search.resources, "free_memory", lambda: 2**30)
     searching = Search(Settings(), [], budget, None)
     chosen = searching.run(with_shapes=False).choice
     assert chosen.replicas == 2 and searching.grid(chosen) > share

@@ -33,7 +33,7 @@ def test_greedy(tiny, name, caplog):
     service = shared_service(tiny(name), max_batch_tokens=48)
     results = assert_exact(carpool.Model(service), tiny(name), max_new_tokens=20)
     assert len({tuple(token_ids(result)) for result in results}) > 4, "the model ignores its prompt"
-    assert service.engine.runner.traits.packed == (name in PACKED)
+    assert service.engine.runner.info.packed == (name in PACKED)
     assert "self-check" not in caplog.text
     assert_no_leak(service)
 
@@ -50,6 +50,6 @@ def test_each_speed_up_can_be_turned_off(tiny, name, switch):
     standing_in_for = {"native_kernels": False} if switch == "prepack_weights" else {}
     model = carpool.load(tiny(name), **{switch: False}, **standing_in_for)
     assert_exact(model, tiny(name), max_new_tokens=20)
-    summary = model._service.engine.runner.traits.summary
+    summary = model._service.engine.runner.info.summary
     assert switch not in summary
     assert ("lean_layers" in summary) == (switch not in ("packing", "lean_layers"))

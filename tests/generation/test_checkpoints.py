@@ -45,7 +45,7 @@ def test_a_bitsandbytes_checkpoint_runs_packed(tmp_path):
     model = carpool.load(folder)
     got = [token_ids(result) for result in model.generate(PROMPTS, details=True, max_new_tokens=4)]
     assert got == [Oracle(folder).ids(prompt, max_new_tokens=4) for prompt in PROMPTS]
-    assert model._service.engine.runner.traits.packed
+    assert model._service.engine.runner.info.packed
     with pytest.raises(carpool.SetupError, match="quantised with bitsandbytes cannot be split"):
         carpool.load(folder, tensor_parallel_degree=2)
 

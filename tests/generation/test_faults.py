@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import carpool
-from carpool.batching.plans import PackedPlan
-from carpool.generation.runners import attention
-from carpool.generation.runners.speedups import lean, prepack
-from carpool.generation.runners.speedups.native.linear import NativeLinear
+from carpool.attention import torch_backend
+from carpool.layers import prepacked_linear
+from carpool.layers.native_linear import NativeLinear
+from carpool.models import fused_llama
+from carpool.plans.forward import PackedPlan
 from support.in_process import (
     answers,
     ask,
@@ -157,10 +158,10 @@ def test_an_interrupt_leaves_the_model_usable(tiny):
 @pytest.mark.parametrize(
     ("switch", "owner", "name"),
     [
-        ("packing", attention, "_attend_group"),
-        ("lean_layers", lean._Layer, "forward"),
+        ("packing", torch_backend, "_attend_group"),
+        ("lean_layers", fused_llama._Layer, "forward"),
         ("native_kernels", NativeLinear, "forward"),
-        ("prepack_weights", prepack.PrepackedLinear, "forward"),
+        ("prepack_weights", prepacked_linear.PrepackedLinear, "forward"),
     ],
 )
 def test_a_wrong_fast_path_is_turned_off_at_load(tiny, monkeypatch, caplog, switch, owner, name):

@@ -13,14 +13,14 @@ from torch.nn.functional import linear
 from transformers import AutoModelForCausalLM
 
 import carpool
-from carpool.batching.blocks import BLOCK_SIZE
-from carpool.batching.plans import PackedPlan, Span
-from carpool.generation.runners import ranking
-from carpool.generation.runners.speedups import int8
-from carpool.generation.runners.speedups.native import library
-from carpool.generation.runners.speedups.native.gelu import NativeGelu
-from carpool.generation.runners.speedups.native.linear import NativeLinear
-from carpool.generation.runners.speedups.native.llama import NativeLlama
+from carpool.kernels.cpu import library
+from carpool.layers.int8_linear import Int8Linear
+from carpool.layers.native_gelu import NativeGelu
+from carpool.layers.native_linear import NativeLinear
+from carpool.models.native_llama import NativeLlama
+from carpool.plans.blocks import BLOCK_SIZE
+from carpool.plans.forward import PackedPlan, Span
+from carpool.runner import ranking
 from support import tiny_models
 from support.in_process import load_service
 from support.needs import require
@@ -57,7 +57,7 @@ def test_a_product_of_any_size_in_the_narrowest_exact_format(
 @sizes
 def test_both_int8_layers_agree_and_stay_near_the_full_product(rows, inputs, outputs, has_bias):
     hidden, weight, bias = operands(rows, inputs, outputs, has_bias)
-    portable = int8.Int8Linear(weight, bias)(hidden)
+    portable = Int8Linear(weight, bias)(hidden)
     native = NativeLinear(weight, bias, torch.int8)(hidden)
     torch.testing.assert_close(native, portable, atol=5e-3, rtol=1e-3)
     torch.testing.assert_close(native, linear(hidden, weight, bias), atol=0.5, rtol=0)
@@ -85,7 +85,7 @@ def test_only_auto_with_vnni_rounds_and_neighbours_still_change_nothing(
 ):
     monkeypatch.setattr(library, "target", lambda: target)  # The kernels are already compiled.
     service = load_service(tiny(), dtype=dtype)
-    rounds = "int16 weights" in service.engine.runner.traits.speedups
+    rounds = "int16 weights" in service.engine.runner.info.speedups
     assert rounds == ((target, dtype) == ("VNNI", "auto"))
     model = carpool.Model(service)
     assert model.generate(PROMPTS) == [model.generate(prompt) for prompt in PROMPTS]
@@ -106,7 +106,7 @@ def test_a_huge_or_nan_neighbour_changes_no_bit_of_a_row(rounded_to):
 @pytest.mark.parametrize("native", [True, False])
 def test_int8_answers_are_the_same_alone_and_together(tiny, name, native):
     service = load_service(tiny(name), quantize="int8", native_kernels=native)
-    assert "int8 weights" in service.engine.runner.traits.speedups
+    assert "int8 weights" in service.engine.runner.info.speedups
     model = carpool.Model(service)
     assert model.generate(PROMPTS) == [model.generate(prompt) for prompt in PROMPTS]
 
@@ -149,7 +149,7 @@ def test_without_a_compiler_torchs_kernels_serve(tiny, tmp_path, monkeypatch, ca
     caplog.set_level("INFO", "carpool")
     service = load_service(tiny())
     assert "need g++" in caplog.text
-    assert "prepack_weights" in service.engine.runner.traits.speedups
+    assert "prepack_weights" in service.engine.runner.info.speedups
 
 
 @pytest.mark.parametrize("target", library.TARGETS)

@@ -77,7 +77,7 @@ def test_settings_that_the_model_cannot_meet(tiny, tmp_path):
 
 
 def test_16_bit_storage_is_used_only_where_it_loses_nothing():
-    from carpool.generation.runners.speedups.prepack import PrepackedLinear
+    from carpool.layers.prepacked_linear import PrepackedLinear
 
     full, hidden = torch.randn(64, 64), torch.randn(3, 64)
     for weight in (full, full.bfloat16().float(), full.bfloat16().float() * 2**17):

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoConfig
 
 import carpool
-from carpool import machine
-from carpool.generation.runners import builder
-from carpool.machine import GIB, MIB
+from carpool.platform import resources
+from carpool.platform.units import GIB, MIB
+from carpool.runner import builder
 from carpool.settings import Settings
 from carpool_deploy.planning.footprint import Footprint
 from carpool_deploy.planning.plan import make_plan, show
@@ -33,21 +33,23 @@ from support.names import GPT2, SMOL, T5
 def test_free_memory_heeds_a_containers_limit(tmp_path, monkeypatch, files):
     for name, content in files.items():
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(machine, "_cgroups", lambda controller: [tmp_path / "unlimited", tmp_path])
-    assert machine.free_memory() == 500
+    monkeypatch.setattr(
+        resources, "_cgroups", lambda controller: [tmp_path / "unlimited", tmp_path]
+    )
+    assert resources.free_memory() == 500
 
 
 def test_a_128k_model_starts_in_little_memory_and_says_what_fits(tmp_path, monkeypatch, caplog):
     tiny_models.save("llama", tmp_path, max_position_embeddings=131072, num_hidden_layers=16)
-    monkeypatch.setattr(machine, "free_memory", lambda: 200 * MIB)
+    monkeypatch.setattr(resources, "free_memory", lambda: 200 * MIB)
     caplog.set_level(logging.INFO, "carpool")
     service = load_service(str(tmp_path))
-    traits = service.engine.runner.traits
-    assert 0 < traits.kv_tokens * traits.kv_bytes_per_token < 200 * MIB
-    assert f"an input with its answer may have {traits.kv_tokens}" in caplog.text
+    info = service.engine.runner.info
+    assert 0 < info.kv_tokens * info.kv_bytes_per_token < 200 * MIB
+    assert f"an input with its answer may have {info.kv_tokens}" in caplog.text
     fits, too_long = carpool.Model(service).generate(["x" * 500, "x" * 100_000], max_new_tokens=1)
     assert "generated_text" in fits
-    assert f"limit of {traits.kv_tokens} tokens" in too_long["error"]
+    assert f"limit of {info.kv_tokens} tokens" in too_long["error"]
 
 
 @pytest.mark.parametrize("path", [{}, {"packing": False}])
@@ -68,11 +70,11 @@ def test_the_plans_figures_are_what_loading_allocates(tiny, name):
     name = name if "/" in name else tiny(name)
     runner = shared_service(name).engine.runner
     planned = Footprint(AutoConfig.from_pretrained(name), Settings())
-    (weights,) = runner.traits.weight_bytes
+    (weights,) = runner.info.weight_bytes
     assert planned.weight_bytes(torch.float32) == pytest.approx(weights, rel=0.05)
-    if runner.traits.packed:
+    if runner.info.packed:
         pool = sum(tensor.nbytes for layer in runner.model.kv.layers for tensor in layer)
-        assert planned.kv_bytes_per_token(torch.float32) * runner.traits.kv_tokens == pool
+        assert planned.kv_bytes_per_token(torch.float32) * runner.info.kv_tokens == pool
 
 
 def plan_for(folder, **shape):

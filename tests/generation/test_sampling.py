@@ -13,14 +13,14 @@ from transformers import (
 )
 
 import carpool
-from carpool.batching.plans import Draw, Sampling
-from carpool.generation.runners.sampler import filtered_scores, sample
+from carpool.plans.sampling import SamplingFilters, SamplingMetadata
+from carpool.runner.sampler import filtered_scores, sample
 from support.in_process import shared_model
 from support.oracle import token_ids
 
 VOCAB = 60
 SAMPLINGS = st.builds(
-    Sampling,
+    SamplingFilters,
     temperature=st.sampled_from([0.3, 1.0, 2.0]),
     top_k=st.sampled_from([0, 1, 7, 50]),
     top_p=st.sampled_from([1e-9, 0.31, 0.93, 1.0]),
@@ -59,10 +59,12 @@ def test_each_row_has_the_distribution_that_transformers_gives_it(samplings, see
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.5, top_k=20, top_p=0.9)])
+@pytest.mark.parametrize("sampling", [SamplingFilters(), SamplingFilters(1.5, top_k=20, top_p=0.9)])
 def test_draws_follow_the_distribution(sampling):
     count, row = 40_000, logits(1)
-    picks = sample(row.repeat(count, 1), [Draw(sampling, noise_key=key) for key in range(count)])
+    picks = sample(
+        row.repeat(count, 1), [SamplingMetadata(sampling, noise_key=key) for key in range(count)]
+    )
     seen = torch.tensor([pick.token for (pick,) in picks]).bincount(minlength=VOCAB)
     expected = transformers_distribution(row[0], sampling) * count
     possible = expected > 0
@@ -76,7 +78,9 @@ def test_draws_follow_the_distribution(sampling):
     st.lists(SAMPLINGS, min_size=1, max_size=5), st.integers(0, 999), st.sampled_from([60, 1500])
 )
 def test_the_native_kernel_draws_the_same_tokens(samplings, seed, vocab):
-    draws = [Draw(s, noise_key=(seed - key) << 50) for s in samplings for key in range(8)]
+    draws = [
+        SamplingMetadata(s, noise_key=(seed - key) << 50) for s in samplings for key in range(8)
+    ]
     rows = 3 * torch.randn(len(draws), vocab, generator=torch.Generator().manual_seed(seed))
     rows[::2, ::3] = -math.inf
     ours, plain = (sample(rows.clone(), draws, natively) for natively in (True, False))
@@ -89,7 +93,13 @@ def test_nan_in_one_row_is_only_that_rows_problem(natively):
     rows[1, 5] = math.nan
     best = rows.argmax(dim=-1).tolist()
     first, second, third = sample(
-        rows, [Draw(), Draw(Sampling(top_p=0.5)), Draw(with_logprob=True)], natively
+        rows,
+        [
+            SamplingMetadata(),
+            SamplingMetadata(SamplingFilters(top_p=0.5)),
+            SamplingMetadata(with_logprob=True),
+        ],
+        natively,
     )
     assert (first[0].token, second, third[0].token) == (best[0], None, best[2])
 

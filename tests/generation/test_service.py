@@ -5,8 +5,8 @@ import logging
 
 import pytest
 
-from carpool import monitor
 from carpool.errors import SetupError
+from carpool.service import metrics
 from support.in_process import (
     answers,
     ask,
@@ -141,9 +141,9 @@ def test_the_log_sums_up_activity_without_prompts(tiny, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "carpool")
     submit(service, ask(["my secret", "your secret"], max_new_tokens=3, ignore_eos=True))
     finish(service)
-    monkeypatch.setattr(monitor, "SUMMARY_SECONDS", 0)
+    monkeypatch.setattr(metrics, "SUMMARY_SECONDS", 0)
     service.step()
     service.step()
     (line,) = caplog.messages
     assert line.startswith("2 inputs answered with 6 tokens; per pass 2.0 inputs")
-    assert "secret" not in line + service.monitor.metrics().decode()
+    assert "secret" not in line + service.metrics.prometheus_text().decode()

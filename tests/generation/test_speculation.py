@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from carpool.batching.cost import CostModel
 from carpool.generation import speculation
-from carpool.generation.lookup import Lookup
+from carpool.generation.ngram_proposer import NgramProposer
+from carpool.scheduler.cost_model import CostModel
 from support.in_process import answers, ask, assert_no_leak, finish, load_service, submit
 
 # The bias leaves a tiny model three tokens, so that its text repeats by chance.
@@ -21,14 +21,14 @@ def guesses_are_cheap(monkeypatch):
 
 @pytest.fixture
 def confirmed(monkeypatch):
-    real, seen = speculation.Guesses.confirmed, []
+    real, seen = speculation.DraftTokens.confirmed, []
 
     def counting(*arguments):
         for pair in real(*arguments):
             seen.append(pair)
             yield pair
 
-    monkeypatch.setattr(speculation.Guesses, "confirmed", counting)
+    monkeypatch.setattr(speculation.DraftTokens, "confirmed", counting)
     return seen
 
 
@@ -67,7 +67,7 @@ def test_a_loop_takes_few_passes_and_ends_at_its_length_or_stop_string(tiny):
 
 
 def test_guessing_stops_while_it_fails_and_starts_again_when_the_text_repeats():
-    text, lookup = random.Random(0).choices(range(12), k=400), Lookup()
+    text, lookup = random.Random(0).choices(range(12), k=400), NgramProposer()
     guesses = [lookup.guess(text[:end], cost_per_token=0.5) for end in range(1, 401)]
     assert not any(guesses[300:])
     text += list(range(100, 130)) * 2

@@ -7,9 +7,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from carpool.generation.runners.batch import AttentionOptions
-from carpool.generation.runners.speedups import triton_int8, triton_kernels
-from carpool.generation.runners.speedups.triton_attention import attend_constants, write_constants
+from carpool.attention.base import AttentionOptions
+from carpool.attention.triton_backend import attend_constants, write_constants
+from carpool.kernels.triton import int8_matmul, paged_attention
 
 TYPES = {"slots": "*i64", "tiles": "*i32", "table": "*i32", "scale": "fp32"}
 TYPES |= {"weights": "*i8", "scales": "*fp32"}
@@ -38,10 +38,10 @@ def most_shared_bytes(capability):
     llama = attend_constants(32, 32, 128, dtype, AttentionOptions(1), is_decode=True)
     windowed = attend_constants(32, 8, 128, dtype, AttentionOptions(1, 4096, 50), is_decode=False)
     return max(
-        shared_bytes(triton_kernels.write_kv, write_constants(8, 128), capability),
-        shared_bytes(triton_kernels.attend, llama, capability),
-        shared_bytes(triton_kernels.attend, windowed, capability),
-        shared_bytes(triton_int8.int8_product, triton_int8.CONSTANTS, capability),
+        shared_bytes(paged_attention.write_kv, write_constants(8, 128), capability),
+        shared_bytes(paged_attention.attend, llama, capability),
+        shared_bytes(paged_attention.attend, windowed, capability),
+        shared_bytes(int8_matmul.int8_product, int8_matmul.CONSTANTS, capability),
     )
 
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 import torch
 from transformers import AutoConfig
 
-from carpool.hardware import choose_dtype
+from carpool.platform.devices import choose_dtype
 from carpool.settings import Settings
 from carpool_deploy.bench.baselines import padded_call
 from carpool_deploy.bench.workloads import WARM_UP, WORKLOADS, Workload
@@ -61,7 +61,7 @@ def measure(shape, workloads, **settings):
     runner = build_runner(model, **settings)
     ours = rates(lambda items: sum(map(len, generate(runner, items))), workloads, config.vocab_size)
     return {
-        "path": runner.traits.summary,
+        "path": runner.info.summary,
         "carpool": ours,
         "padded": padded,
         "vs_padded": {name: ours[name] / padded[name] for name in ours},

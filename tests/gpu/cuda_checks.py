@@ -6,17 +6,24 @@ import warnings
 
 import torch
 
-from carpool.batching.plans import Draw, PackedPlan, Sampling, Span
-from carpool.generation.runners.sampler import sample
+from carpool.plans.forward import PackedPlan, Span
+from carpool.plans.sampling import SamplingFilters, SamplingMetadata
+from carpool.runner.sampler import sample
 from gpu.driving import DEVICE, build_runner, generate, random_model
 from gpu.portable_checks import SMALL_BATCHES, TINY, TOLERANCES
 
 DRAWS = [
-    Draw(),
-    Draw(Sampling(0.8, top_k=20), noise_key=1, with_logprob=True, alternatives=2),
-    Draw(Sampling(top_p=0.9, min_p=0.01, typical_p=0.9), noise_key=-2, allowed=b"\x55" * 16),
-    Draw(repetition_penalty=1.3, repeated=(1, 2), bias={3: 2.0, 4: -math.inf}, candidates=4),
-    Draw(forced=(7,)),
+    SamplingMetadata(),
+    SamplingMetadata(
+        SamplingFilters(0.8, top_k=20), noise_key=1, with_logprob=True, alternatives=2
+    ),
+    SamplingMetadata(
+        SamplingFilters(top_p=0.9, min_p=0.01, typical_p=0.9), noise_key=-2, allowed=b"\x55" * 16
+    ),
+    SamplingMetadata(
+        repetition_penalty=1.3, repeated=(1, 2), bias={3: 2.0, 4: -math.inf}, candidates=4
+    ),
+    SamplingMetadata(forced=(7,)),
 ]
 
 
@@ -45,5 +52,5 @@ class OnDevice(unittest.TestCase):
         for dtype in TOLERANCES:
             runner = build_runner(random_model("llama", dtype, **TINY), **SMALL_BATCHES)
             expected = ("lean_layers", "triton_attention", "cuda_graphs")
-            self.assertEqual(runner.traits.speedups, expected)
+            self.assertEqual(runner.info.speedups, expected)
             self.assertEqual(len(generate(runner, [([1, 2], 20)])[0]), 20)

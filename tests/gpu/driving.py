@@ -3,11 +3,12 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from carpool.batching.plans import Draw
-from carpool.batching.sequence import Row, Sequence
-from carpool.generation.architecture import attention_options
-from carpool.generation.runners.builder import Builder
-from carpool.generation.runners.self_check import SelfCheck
+from carpool.generation.scheduler_choice import make_scheduler
+from carpool.models.architecture import attention_options
+from carpool.plans.sampling import SamplingMetadata
+from carpool.runner.builder import Builder
+from carpool.runner.self_check import SelfCheck
+from carpool.scheduler.sequence import Row, Sequence
 from carpool.settings import Settings
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -28,19 +29,23 @@ def build_runner(model, **settings):
     return Builder(model, check, chosen, model.config.max_position_embeddings).build()
 
 
-def generate(runner, items, draw=Draw):
+def generate(runner, items, draw=SamplingMetadata):
     """The new tokens for each (prompt, count)."""
-    scheduler = runner.traits.scheduler(max_length=2**20, reuse_prefixes=True)
+    scheduler = make_scheduler(runner.info, max_length=2**20, reuse_prefixes=True)
     sequences = [Sequence(0, [Row(list(prompt))], len(prompt) + count) for prompt, count in items]
     for sequence in sequences:
         scheduler.add(sequence)
     unfinished = len(sequences)
     while unfinished:
-        step = scheduler.plan()
-        ready = [sequence for sequence, granted in step.grants.items() if granted == sequence.owed]
+        step = scheduler.schedule()
+        ready = [
+            sequence
+            for sequence, granted in step.num_scheduled_tokens.items()
+            if granted == sequence.num_uncomputed_tokens
+        ]
         picks = runner.run(step.plan, [draw() for _ in ready])
-        for sequence, granted in step.grants.items():
-            sequence.computed += granted
+        for sequence, granted in step.num_scheduled_tokens.items():
+            sequence.num_computed_tokens += granted
         for sequence, (pick,) in zip(ready, picks, strict=True):
             sequence.rows[0].tokens.append(pick.token)
             if sequence.length == sequence.max_length:

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import torch
 
-from carpool.batching.blocks import blocks_for
-from carpool.batching.plans import PackedPlan, Span
-from carpool.generation.runners.attention import PortableBatch
-from carpool.generation.runners.batch import AttentionOptions
-from carpool.generation.runners.kv import PagedKv
-from carpool.generation.runners.speedups.graphs import bucket_sizes
-from carpool.generation.runners.speedups.int8 import Int8Linear
-from carpool.generation.runners.speedups.triton_attention import TritonBatch
+from carpool.attention.base import AttentionOptions
+from carpool.attention.kv_cache import KvCache
+from carpool.attention.torch_backend import TorchAttentionBackend
+from carpool.attention.triton_backend import TritonAttentionBackend
+from carpool.layers.int8_linear import Int8Linear
+from carpool.plans.blocks import blocks_for
+from carpool.plans.forward import PackedPlan, Span
+from carpool.runner.cuda_graphs import bucket_sizes
 from gpu.driving import DEVICE, build_runner, generate, random_model
 
 TINY = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -60,7 +60,7 @@ class Kernels(unittest.TestCase):
         lengths = [(0, 0, 0), (1, 16, 70), (2, 49, 135), (3, 50, 136)]
         free = random.Random(0).sample(range(16), 16)
         tables = [[free.pop() for _ in range(blocks_for(end))] for end in lengths[-1]]
-        pools = {PortableBatch: PagedKv(16), TritonBatch: PagedKv(16)}
+        pools = {TorchAttentionBackend: KvCache(16), TritonAttentionBackend: KvCache(16)}
         torch.manual_seed(0)
         for starts, ends in pairwise(lengths):
             spans = [
@@ -100,7 +100,7 @@ class Graphs(unittest.TestCase):
             replayed = packed.logits(PackedPlan(spans))
             for tensor, old in zip(tensors, before, strict=True):
                 self.assertEqual((tensor != old).flatten(1).any(dim=1).sum().item(), rows)
-            plain = packed.forward(PortableBatch(spans, packed.kv, DEVICE))
+            plain = packed.forward(TorchAttentionBackend(spans, packed.kv, DEVICE))
             torch.testing.assert_close(replayed, plain, atol=1e-3, rtol=1e-3)
         self.assertFalse(packed.graphs.covers([Span([1, 2], 0, [0], True)]))
         self.assertFalse(packed.graphs.covers([Span([1], 0, [0], True)] * 7))
@@ -119,7 +119,7 @@ class WholePath(unittest.TestCase):
                 items = [(choose(range(1, 128), k=k), n) for k, n in ((1, 9), (30, 3), (14, 6))]
                 expected = [plain_tokens(model, *item) for item in items]
                 runner = build_runner(model, **SMALL_BATCHES)
-                self.assertLessEqual({"triton_attention", "cuda_graphs"}, {*runner.traits.speedups})
+                self.assertLessEqual({"triton_attention", "cuda_graphs"}, {*runner.info.speedups})
                 self.assertEqual(generate(runner, items), expected)
 
 

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 from carpool.errors import CarpoolError
 from carpool_deploy import Client
-from carpool_deploy.hosts import server as host_server
+from carpool_deploy.server import lifecycle as host_server
 from support.browser import browser_page
 from support.in_process import ask
 from support.names import ROOT, SMOL, S

@@ -16,13 +16,13 @@ QUESTION = [
 ]
 
 
-class Place(pydantic.BaseModel):
+class Location(pydantic.BaseModel):
     city: Literal["Paris", "Rome"]
     is_capital: bool
 
 
 class Trip(pydantic.BaseModel):
-    to: Place
+    to: Location
 
 
 TOOLS = [

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from carpool_deploy.hosts.sagemaker import payload_event
+from carpool_deploy.server.sagemaker import payload_event
 from support.in_process import ask, events
 from support.names import SMOL, S, words
 from support.oracle import oracle

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig
 
 import carpool
-from carpool.generation.parallel import degrees
+from carpool.distributed import degrees
 from carpool.settings import Settings
 from carpool_deploy.planning.footprint import Footprint
 from support import tiny_models
@@ -29,13 +29,13 @@ def test_packed_and_padded_models_alike(tiny, name, degree):
     unset = {"dtype": "auto", "native_kernels": False} if name == "t5" else {}
     with carpool.load(tiny(name), tensor_parallel_degree=degree, **unset) as model:
         results = model.generate(PROMPTS, options, details=True)
-        traits = model._service.engine.runner.traits
+        info = model._service.engine.runner.info
     expected = [oracle(tiny(name)).ids(p, **own) for p, own in zip(PROMPTS, options, strict=True)]
     assert [token_ids(result) for result in results] == expected
-    assert (traits.packed, traits.dtype) == (name in tiny_models.PACKED, "float32")
+    assert (info.packed, info.dtype) == (name in tiny_models.PACKED, "float32")
     planned = Footprint(AutoConfig.from_pretrained(tiny(name)), Settings())
     assert planned.weight_bytes(oracle(tiny(name)).model.dtype, degree) == pytest.approx(
-        max(traits.weight_bytes), rel=0.05
+        max(info.weight_bytes), rel=0.05
     )
 
 

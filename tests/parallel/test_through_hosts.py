@@ -52,7 +52,7 @@ def test_a_one_token_prompt_around_one_past_1024_tokens(sharded):
 
 def test_the_layers_are_really_split(sharded):
     shares = re.search(r"The ranks hold (.*) MiB", sharded.log)[1].split(", ")
-    (whole,) = shared_service(SMOL).engine.runner.traits.weight_bytes
+    (whole,) = shared_service(SMOL).engine.runner.info.weight_bytes
     embedding = oracle(SMOL).model.get_input_embeddings().weight.nbytes
     # Each rank has the whole embedding. The tied head becomes one more matrix, shared out.
     split = [int(share) * 2**20 - embedding for share in shares]

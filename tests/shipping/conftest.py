@@ -2,7 +2,7 @@ import pytest
 from moto import mock_aws
 from transformers import LlamaConfig
 
-from carpool_deploy.account import Account
+from carpool_deploy.aws.account import Account
 from support.aws import WatchedSession
 
 
@@ -23,7 +23,7 @@ def aws(monkeypatch):
 @pytest.fixture
 def on_hub(monkeypatch, tmp_path):
     """Makes a name stand for a hub model of Llama's form, of which only the config is read."""
-    from carpool.checkpoints import checkpoint
+    from carpool.models import checkpoint
 
     def publish(name="org/small", **sizes):
         sizes = sizes or {"hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 64}

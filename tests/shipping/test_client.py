@@ -14,7 +14,7 @@ from carpool.errors import CarpoolError, Overloaded, Unavailable
 from carpool_deploy import Client
 from carpool_deploy.client import client as client_module
 from carpool_deploy.client.bodies import Batch
-from carpool_deploy.hosts.sagemaker import _model_error, payload_event
+from carpool_deploy.server.sagemaker import _model_error, payload_event
 
 LIMIT = 6 * 2**20
 TOKENS = ["日本", "語 😀", "\u2028!"]

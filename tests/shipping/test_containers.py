@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from carpool.settings import NAMES
-from carpool_deploy.aws.blueprint import server_environment
 from carpool_deploy.aws.images import image_uri
 from carpool_deploy.bundles.bundle import Bundle
+from carpool_deploy.sagemaker.create_requests import server_environment
 from support.names import ROOT
 
 DEPLOY = ROOT / "deploy"

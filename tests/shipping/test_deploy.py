@@ -9,8 +9,10 @@ import pytest
 
 from carpool.errors import SetupError
 from carpool_deploy import delete, deploy, logs, status
-from carpool_deploy.account import Account
-from carpool_deploy.aws import contract, images, observing, storage
+from carpool_deploy.aws import contract, images
+from carpool_deploy.aws.account import Account
+from carpool_deploy.sagemaker import storage
+from carpool_deploy.sagemaker.status import follow
 from support.aws import BUCKET, ON_MOTO, ROLE, WatchedSession, inventory
 from support.commands import carpool
 
@@ -210,7 +212,7 @@ def test_logs_are_merged_by_time_and_made_safe(aws):
     write("a", t1="first", t3=f"token {TOKEN}")
     write("b", t2="\x1b[2J")
     assert logs("demo", 2) == ["\\x1b[2J", "token [hidden]"]
-    following = observing.follow(Account(), "demo")
+    following = follow(Account(), "demo")
     write("a", t60000="new")
     assert next(following) == "new"
     write("b", t50000="late")

@@ -14,9 +14,9 @@ from moto import mock_aws
 
 from carpool.settings import Settings
 from carpool_deploy import deploy
-from carpool_deploy.hosts.djl import DjlGateway
-from carpool_deploy.hosts.door import Door
-from carpool_deploy.hosts.routes import build_app
+from carpool_deploy.server.djl import DjlGateway
+from carpool_deploy.server.door import Door
+from carpool_deploy.server.routes import build_app
 from support.aws import ON_MOTO, WatchedSession
 from support.in_process import ask, events
 from support.names import GPT2, ROOT, S

@@ -8,10 +8,10 @@ from botocore.stub import ANY, Stubber
 
 from carpool.errors import SetupError
 from carpool_deploy import deploy
-from carpool_deploy.account import Account
-from carpool_deploy.aws.blueprint import plan_config, plan_model
-from carpool_deploy.aws.deployment import Deployment
-from carpool_deploy.aws.scaling import Scaling
+from carpool_deploy.aws.account import Account
+from carpool_deploy.sagemaker.create_requests import plan_config, plan_model
+from carpool_deploy.sagemaker.deployment import Deployment
+from carpool_deploy.sagemaker.scaling import Scaling
 from support.aws import ROLE, WatchedSession, inventory
 
 ARN = "arn:aws:sagemaker:us-east-1:123456789012:resource/demo"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from carpool_deploy.bulk import journal
-from carpool_deploy.cli import app
+from carpool_deploy.cli.app import app
 
 
 def carpool(*arguments):

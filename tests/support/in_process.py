@@ -6,7 +6,7 @@ from functools import cache
 import carpool
 from carpool.protocol.request import flatten
 from carpool.protocol.wire import RawRequest
-from carpool.service import Service
+from carpool.service.service import Service
 from carpool.settings import resolve
 
 
@@ -33,7 +33,7 @@ def finish(service):
     passes = []
     while service.busy:
         service.step()
-        passes += [step["inputs"] for step in service.monitor.timeline()[-1:]]
+        passes += [step["inputs"] for step in service.metrics.timeline()[-1:]]
         assert len(passes) < 20_000, "the service makes no progress"
     return passes
 

@@ -1,8 +1,8 @@
 """Reading requests with no model and no torch."""
 
-from carpool.batching.admission import Admission
 from carpool.protocol.hooks import Hooks
 from carpool.protocol.request import Context
+from carpool.service.admission import Admission
 from carpool.settings import Settings
 
 

@@ -71,7 +71,7 @@ def is_gone(process):
 
 def ranks_under(pid):
     living = [child for child in psutil.Process(pid).children(recursive=True) if not is_gone(child)]
-    return [child for child in living if "parallel.rank" in " ".join(child.cmdline())]
+    return [child for child in living if "distributed.worker" in " ".join(child.cmdline())]
 
 
 class Server:

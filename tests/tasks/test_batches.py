@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
 
 import carpool
-from carpool.batching.shapes import Shape
+from carpool.scheduler.shapes import Shape
 from carpool.settings import Settings
 from carpool_deploy.compiling import write_folder
 from support import tiny_models
@@ -97,12 +97,12 @@ def test_a_goal_out_of_reach_makes_passes_smaller_and_nothing_fails(folder, alon
     service = load_service(folder, max_latency_ms=0.001)
     for texts in (TEXTS[:1], TEXTS[:2], TEXTS):
         assert answers(service, ask(texts)) == [alone(texts)]
-    assert len(service.monitor.timeline()[1]["inputs"]) <= 2
+    assert len(service.metrics.timeline()[1]["inputs"]) <= 2
     gauges = service.engine.gauges()
     assert gauges["pass_seconds_per_token"] > 0
     assert (
         f"carpool_pass_fixed_seconds {gauges['pass_fixed_seconds']}"
-        in service.monitor.metrics().decode()
+        in service.metrics.prometheus_text().decode()
     )
 
 

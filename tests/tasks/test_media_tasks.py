@@ -112,7 +112,7 @@ def test_object_detection():
     expected = [plain(image, threshold=0.02) for image in images]
     assert any(expected)
     assert model.predict(images, threshold=0.02) == close_to(expected)
-    assert max(len(step["inputs"]) for step in model._service.monitor.timeline()) == 2
+    assert max(len(step["inputs"]) for step in model._service.metrics.timeline()) == 2
 
 
 @pytest.mark.parametrize("name", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])

@@ -3,7 +3,7 @@
 import re
 from dataclasses import fields
 
-from carpool.protocol.parameters import Parameters
+from carpool.jobs.parameters import Parameters
 from carpool.settings import Settings
 from support.names import ROOT
 

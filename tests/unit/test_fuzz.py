@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carpool.batching.shapes import parse_shapes
 from carpool.errors import CarpoolError
-from carpool.protocol.data_sets import DataSet
 from carpool.protocol.records import Lines
 from carpool.protocol.request import Request
 from carpool.protocol.tool_calls import Tool, ToolCallReader
 from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest
+from carpool.scheduler.shapes import parse_shapes
+from carpool.service.data_sets import DataSet
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.client import streams
 from support.parsing import context
@@ -48,7 +48,7 @@ def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameter
         raw = RawRequest(body, media_type + parameters, more=more)
         errors = []
         try:
-            data_set = DataSet(raw, context(errors.append), window=1000)
+            data_set = DataSet(raw, context(errors.append), max_rows=1000)
         except CarpoolError as refusal:
             return refusal.code
         data_set.rows = 1000

@@ -6,19 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool.batching.cost import CostModel
-from carpool.batching.one_pass import Item, ItemQueue
-from carpool.batching.shapes import Shape, ShapeCosts, parse_shapes
 from carpool.errors import SetupError
+from carpool.scheduler.cost_model import CostModel
+from carpool.scheduler.one_pass import EncodedRow, RowQueue
+from carpool.scheduler.shapes import Shape, ShapeCosts, parse_shapes
 
 ITEMS = st.lists(
-    st.builds(Item, st.none(), st.integers(1, 128), st.integers(0, 1), st.integers(0, 3)),
+    st.builds(EncodedRow, st.none(), st.integers(1, 128), st.integers(0, 1), st.integers(0, 3)),
     max_size=60,
 )
 
 
 def queue_of(items):
-    queue = ItemQueue()
+    queue = RowQueue()
     for item in items:
         queue.add(item)
     return queue
@@ -43,18 +43,21 @@ def test_every_item_runs_once_within_the_limits(items, rows, tokens, padding):
 
 
 def test_a_rare_long_input_pads_nobody():
-    queue = queue_of(Item(None, length) for length in (6, 400, 6, 7, 6))
+    queue = queue_of(EncodedRow(None, length) for length in (6, 400, 6, 7, 6))
     batches = drain(queue, lambda queue: queue.take(64, 4096, 32))
     assert [[item.length for item in batch] for batch in batches] == [[6, 6, 6, 7], [400]]
 
 
 def test_neither_a_long_input_nor_a_small_caller_is_starved():
     queue = queue_of(
-        [*(Item(None, 6, caller=1) for _ in range(1000)), long := Item(None, 400, caller=2)]
+        [
+            *(EncodedRow(None, 6, request_id=1) for _ in range(1000)),
+            long := EncodedRow(None, 400, request_id=2),
+        ]
     )
     passes = []
-    for caller in range(3, 6):
-        queue.add(newcomer := Item(None, 6, caller=caller))
+    for request_id in range(3, 6):
+        queue.add(newcomer := EncodedRow(None, 6, request_id=request_id))
         passes += [queue.take(8, 512, 32), queue.take(8, 512, 32)]
         assert any(newcomer in batch for batch in passes)
     assert [long] in passes[:2]

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.errors import BadRequest
-from carpool.protocol.parameters import Parameters
+from carpool.jobs.encoding import to_json
+from carpool.jobs.parameters import Parameters
 from carpool.protocol.request import Request, flatten
-from carpool.protocol.wire import RawRequest, to_json
+from carpool.protocol.wire import RawRequest
 from support.in_process import ask
 from support.parsing import context
 
@@ -30,7 +31,7 @@ def refusal(body, content_type=None):
 
 
 def test_protocol_and_batching_import_no_torch():
-    modules = "carpool.service, carpool.batching.packed, carpool.batching.padded"
+    modules = "carpool.service.service, carpool.scheduler.packed, carpool.scheduler.padded"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -6,17 +6,18 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carpool.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from carpool.batching.packed import PackedScheduler
-from carpool.batching.padded import PaddedScheduler
-from carpool.batching.sequence import Row, Sequence
+from carpool.plans.blocks import BLOCK_SIZE, blocks_for
+from carpool.scheduler.block_pool import BlockPool
+from carpool.scheduler.packed import PackedScheduler
+from carpool.scheduler.padded import PaddedScheduler
+from carpool.scheduler.sequence import Row, Sequence
 
 _fresh = itertools.count(100)
 
 
-def sequence(prompt, new=4, caller=0, width=1):
+def sequence(prompt, new=4, request_id=0, width=1):
     tokens = [next(_fresh) for _ in range(prompt)] if isinstance(prompt, int) else list(prompt)
-    return Sequence(caller, [Row(tokens)], len(tokens) + new, width)
+    return Sequence(request_id, [Row(tokens)], len(tokens) + new, width)
 
 
 def packed(blocks=1000, rows=8, tokens=64, **pool):
@@ -48,14 +49,14 @@ class Driver:
         self.open.remove(gone)
 
     def step(self):
-        step = self.scheduler.plan()
-        assert step.grants
-        rows = [row for granted in step.grants for row in granted.rows]
+        step = self.scheduler.schedule()
+        assert step.num_scheduled_tokens
+        rows = [row for granted in step.num_scheduled_tokens for row in granted.rows]
         is_packed = isinstance(self.scheduler, PackedScheduler)
         (self._run_packed if is_packed else self._run_padded)(step.plan, rows)
-        for granted, count in step.grants.items():
-            granted.computed += count
-            if not granted.owed:
+        for granted, count in step.num_scheduled_tokens.items():
+            granted.num_computed_tokens += count
+            if not granted.num_uncomputed_tokens:
                 self._extend(granted)
         return step
 
@@ -118,8 +119,8 @@ def test_any_traffic_finishes_within_budget_and_leaks_nothing(arrivals, rows, to
     blocks = max(blocks_for(prompt + new) * width for prompt, new, _, width, *_ in arrivals) + spare
     driver = Driver(packed(blocks, rows, tokens, resident=2) if packs else padded(rows, tokens))
     steps = []
-    for prompt, new, caller, width, pause, is_cancelled in arrivals:
-        driver.add(arrival := sequence(range(prompt), new, caller, width))
+    for prompt, new, request_id, width, pause, is_cancelled in arrivals:
+        driver.add(arrival := sequence(range(prompt), new, request_id, width))
         steps += [driver.step() for _ in range(pause) if driver.open]
         if is_cancelled and arrival in driver.open:
             driver.remove(arrival)
@@ -132,7 +133,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_running_rows():
     driver = Driver(packed(tokens=32), running := sequence(4, new=50))
     driver.step()
     driver.add(long := sequence(100))
-    assert [driver.step().grants for _ in range(4)] == [
+    assert [driver.step().num_scheduled_tokens for _ in range(4)] == [
         {running: 1, long: granted} for granted in (31, 31, 31, 7)
     ]
 
@@ -140,19 +141,24 @@ def test_a_long_prompt_is_read_in_chunks_beside_running_rows():
 def test_a_finished_row_gives_its_seat_to_the_next_at_once():
     quick, slow, waiting = sequence(3, new=1), sequence(3, new=9), sequence(3)
     driver = Driver(packed(rows=2), quick, slow, waiting)
-    assert [set(driver.step().grants) for _ in range(2)] == [{quick, slow}, {slow, waiting}]
+    assert [set(driver.step().num_scheduled_tokens) for _ in range(2)] == [
+        {quick, slow},
+        {slow, waiting},
+    ]
 
 
 def test_a_prefix_is_computed_once_even_within_a_burst():
     burst = [sequence([*range(32), 900 + n]) for n in range(4)]
     step = Driver(packed(), *burst).step()
-    assert list(step.grants.values()) == [33, 1, 1, 1]
-    assert list(step.reused.values()) == [0, 32, 32, 32]
+    assert list(step.num_scheduled_tokens.values()) == [33, 1, 1, 1]
+    assert list(step.num_cached_tokens.values()) == [0, 32, 32, 32]
 
 
 def test_prefix_caching_can_be_turned_off():
     twins = [sequence(range(20)), sequence(range(20))]
-    assert list(Driver(packed(reuse_prefixes=False), *twins).step().grants.values()) == [20, 20]
+    assert list(
+        Driver(packed(reuse_prefixes=False), *twins).step().num_scheduled_tokens.values()
+    ) == [20, 20]
 
 
 def test_old_prefixes_make_way_before_more_memory_is_touched():
@@ -164,31 +170,31 @@ def test_old_prefixes_make_way_before_more_memory_is_touched():
 def test_the_newest_is_preempted_when_memory_runs_out():
     old, new = sequence(16, new=9), sequence(16, new=9)
     driver = Driver(packed(blocks=3), old, new)
-    assert [set(driver.step().grants) for _ in range(2)] == [{old, new}, {old}]
+    assert [set(driver.step().num_scheduled_tokens) for _ in range(2)] == [{old, new}, {old}]
     assert (driver.scheduler.preemptions, new.length) == (1, 17)
 
 
 def test_a_list_of_1000_does_not_starve_one_prompt():
     for scheduler in (packed(), padded()):
-        driver = Driver(scheduler, *(sequence(4, new=500, caller=1) for _ in range(1000)))
+        driver = Driver(scheduler, *(sequence(4, new=500, request_id=1) for _ in range(1000)))
         driver.step()
-        driver.add(single := sequence(4, caller=2))
-        assert any(single in driver.step().grants for _ in range(2))
+        driver.add(single := sequence(4, request_id=2))
+        assert any(single in driver.step().num_scheduled_tokens for _ in range(2))
 
 
 def test_a_huge_prompt_does_not_block_a_new_caller():
-    driver = Driver(packed(), sequence(2000, caller=1))
+    driver = Driver(packed(), sequence(2000, request_id=1))
     driver.step()
-    driver.add(short := sequence(5, caller=2))
-    assert driver.step().grants[short] == 5
+    driver.add(short := sequence(5, request_id=2))
+    assert driver.step().num_scheduled_tokens[short] == 5
 
 
 def test_a_long_input_waits_a_bounded_time_amid_a_flow_of_short_ones():
     for scheduler in (packed(), padded()):
-        driver = Driver(scheduler, *(sequence(8, caller=-n) for n in range(1, 9)))
-        driver.add(long := sequence(400, new=1, caller=0))
-        for caller in range(1, 40):
-            driver.add(sequence(8, caller=caller), sequence(8, caller=caller))
+        driver = Driver(scheduler, *(sequence(8, request_id=-n) for n in range(1, 9)))
+        driver.add(long := sequence(400, new=1, request_id=0))
+        for request_id in range(1, 40):
+            driver.add(sequence(8, request_id=request_id), sequence(8, request_id=request_id))
             driver.step()
         assert long not in driver.open
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool.generation.text import Detokenizer, StopStrings
+from carpool.generation.detokenizer import Detokenizer, StopStrings
 
 LETTERS = st.text("abc", max_size=4)
 

@@ -1,1 +1,1 @@
-"""SageMaker, through boto3: endpoints, their scaling and logs, and transform jobs."""
+"""Access to an AWS account, for everything that calls one."""

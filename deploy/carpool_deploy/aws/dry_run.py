@@ -3,9 +3,9 @@
 import json
 from typing import IO, Any
 
-from carpool_deploy.account import Account, AwsError, Json
 from carpool_deploy.aws import contract
-from carpool_deploy.credentials import redacted
+from carpool_deploy.aws.account import Account, AwsError, Json
+from carpool_deploy.bundles.secret_scanner import redacted
 
 _EXAMPLE_ACCOUNT = "123456789012"
 

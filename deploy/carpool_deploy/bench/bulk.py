@@ -15,14 +15,14 @@ from PIL import Image
 
 from carpool.api import Model
 from carpool.errors import SetupError
-from carpool.machine import MIB
-from carpool.service import Service
+from carpool.jobs.task_names import takes_images
+from carpool.platform.units import MIB
+from carpool.service.service import Service
 from carpool.settings import resolve
-from carpool.task_names import takes_images
 from carpool_deploy.bench.classification import DEFAULT_MODEL
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bulk import job
-from carpool_deploy.bulk.dataset import Dataset, Reading
+from carpool_deploy.bulk.dataset import Dataset, ReadOptions
 from carpool_deploy.bulk.runners import Answers, answer_with
 
 _TEXTS, _IMAGES = 1000, 200
@@ -66,11 +66,11 @@ class _Loaded:
 
 def _pace(model: Model, path: Path) -> float:
     """The whole job's rate, files included, over that of one call with every input in memory."""
-    inputs: list[Any] = [ask.input for ask in Dataset(str(path), Reading()).asks()]
+    inputs: list[Any] = [ask.input for ask in Dataset(str(path), ReadOptions()).asks()]
     started = time.perf_counter()
     model.predict(inputs)
     between = time.perf_counter()
-    job.run(Dataset(str(path), Reading()), f"{path}.out.jsonl", _Loaded(model), overwrite=True)
+    job.run(Dataset(str(path), ReadOptions()), f"{path}.out.jsonl", _Loaded(model), overwrite=True)
     return (between - started) / (time.perf_counter() - between)
 
 

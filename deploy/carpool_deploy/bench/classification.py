@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from transformers import pipeline
 
-from carpool import machine
 from carpool.api import Model
-from carpool.checkpoints.checkpoint import locate
 from carpool.errors import CarpoolError, SetupError
-from carpool.service import Service
+from carpool.models.checkpoint import locate
+from carpool.platform import resources
+from carpool.service.service import Service
 from carpool.settings import resolve
 from carpool_deploy.bench.report import Figures
 
@@ -88,7 +88,7 @@ def _onnx_runtime(plain: Any) -> Contender:
     names = ["input_ids", "attention_mask"]
     example = plain.tokenizer([SENTENCE, SENTENCE * 2], padding=True, return_tensors="pt")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine.cores()
+    options.intra_op_num_threads = resources.cores()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             plain.model,

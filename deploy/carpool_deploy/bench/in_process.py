@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 from transformers import AutoModelForCausalLM
 
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError
-from carpool.hardware import choose_device, choose_dtype
+from carpool.models.checkpoint import Checkpoint
+from carpool.platform.devices import choose_device, choose_dtype
 from carpool.settings import Settings
 from carpool_deploy.bench import baselines
 from carpool_deploy.bench.report import Figures

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from carpool.generation.runners.speedups.int8 import GROUP
-from carpool.generation.runners.speedups.native import library
-from carpool.generation.runners.speedups.native.linear import NativeLinear
-from carpool.machine import GIB
+from carpool.kernels.cpu import library
+from carpool.kernels.formats import GROUP
+from carpool.layers.native_linear import NativeLinear
+from carpool.platform.units import GIB
 from carpool_deploy.bench.workloads import Workload
 
 _SIDE = 448  # A product this small stays in the cache, and often runs undisturbed.

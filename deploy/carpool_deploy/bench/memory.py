@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from carpool import machine
+from carpool.platform import resources
+from carpool.platform.units import MIB
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, carpool_contender, load
 from carpool_deploy.bench.workloads import Workload
@@ -17,8 +18,8 @@ def measure(overrides: dict[str, object]) -> Figures:
     with load(settings) as model:
         for count in _PROMPT_COUNTS:
             workload = Workload(f"{count} prompts", [_SHAPE] * count)
-            _, peak = machine.resident_memory(partial(carpool_contender(model), workload.items()))
-            peaks[workload.name] = peak / machine.MIB
+            _, peak = resources.resident_memory(partial(carpool_contender(model), workload.items()))
+            peaks[workload.name] = peak / MIB
     fewest = next(iter(peaks.values()))
     return {
         "model": settings.model_name,

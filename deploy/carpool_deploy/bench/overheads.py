@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 from carpool.api import Model
-from carpool.batching.blocks import BlockPool
-from carpool.batching.packed import PackedScheduler
-from carpool.batching.sequence import Row, Sequence
 from carpool.errors import SetupError
-from carpool.service import Service
+from carpool.scheduler.block_pool import BlockPool
+from carpool.scheduler.packed import PackedScheduler
+from carpool.scheduler.sequence import Row, Sequence
+from carpool.service.service import Service
 from carpool.settings import Settings
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, carpool_contender, timed
@@ -102,7 +102,7 @@ def _planning(waiting: int) -> float:
     scheduler = PackedScheduler(BlockPool(4096, 4096, True), _ROWS, 512)
     for _ in range(_ROWS + waiting):
         scheduler.add(Sequence(0, [Row(random.choices(range(999), k=8))], 64))
-    return min(timeit.repeat(scheduler.plan, number=100, repeat=20))
+    return min(timeit.repeat(scheduler.schedule, number=100, repeat=20))
 
 
 def _start(settings: Settings, runs: int) -> float:

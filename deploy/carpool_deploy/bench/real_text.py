@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from carpool.batching.blocks import blocks_for
-from carpool.batching.plans import PackedPlan, Span
-from carpool.checkpoints.checkpoint import Checkpoint, locate
 from carpool.errors import SetupError
-from carpool.generation.runners.loading import load_runner
+from carpool.generation.runner_loader import load_runner
+from carpool.models.checkpoint import Checkpoint, locate
+from carpool.plans.blocks import blocks_for
+from carpool.plans.forward import PackedPlan, Span
 from carpool.settings import Settings
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, load
@@ -58,7 +58,7 @@ def _scorer(checkpoint: Checkpoint, settings: Settings) -> Any:
     runner: Any = load_runner(
         checkpoint, replace(settings, tensor_parallel_degree=1), _PASSAGE_TOKENS
     )
-    if not runner.traits.packed:
+    if not runner.info.packed:
         raise SetupError("--quality needs a model that runs packed")
     blocks = list(range(blocks_for(_PASSAGE_TOKENS)))
     return lambda ids: runner.model.logits(

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.hardware import choose_device
+from carpool.models.checkpoint import Checkpoint
+from carpool.platform.devices import choose_device
 from carpool_deploy.bench.in_process import Opener, median_rates, ready
 from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, carpool_contender, load

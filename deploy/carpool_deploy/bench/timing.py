@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from carpool.api import Model
 from carpool.errors import CarpoolError, SetupError
-from carpool.service import Service
+from carpool.service.service import Service
 from carpool.settings import Settings, resolve
 from carpool_deploy.bench.workloads import Contender, Item, Workload
 

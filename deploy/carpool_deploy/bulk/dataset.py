@@ -8,10 +8,17 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-from carpool.checkpoints.faults import explained
-from carpool.errors import BadRequest, CarpoolError, SetupError, TooBig, nearest, quote
-from carpool.machine import MIB
-from carpool_deploy.bulk.places import Place
+from carpool.errors import (
+    BadRequest,
+    CarpoolError,
+    SetupError,
+    TooBig,
+    as_setup_error,
+    nearest,
+    quote,
+)
+from carpool.platform.units import MIB
+from carpool_deploy.bulk.places import Location
 from carpool_deploy.bulk.readers import (
     FILE,
     FOLDER,
@@ -35,7 +42,7 @@ _MOST_COLUMNS = 10_000
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How the user says that the input is to be read."""
 
     column: str | None = None
@@ -46,7 +53,7 @@ class Reading:
     parameters: dict[str, Any] = field(default_factory=dict)
 
 
-class Ask(NamedTuple):
+class InputRow(NamedTuple):
     record: Record
     input: Any = None
     parameters: dict[str, Any] | None = None
@@ -54,17 +61,17 @@ class Ask(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, location: str, reading: Reading) -> None:
+    def __init__(self, location: str, reading: ReadOptions) -> None:
         if reading.column and reading.template:
             raise SetupError("give --column or --template, not both")
         self.reading = reading
-        self.place = place = Place(location)
+        self.place = place = Location(location)
         self._wanted = [m[1] for m in _PLACEHOLDER.finditer(reading.template or "") if m[1]]
         if reading.template and not self._wanted:
             raise SetupError("the template names no column; write one as in {title}")
         self._wanted += [reading.column] if reading.column else []
         known = self._wanted or [INPUTS, *(names[0] for names in _FIELD_SETS)]
-        with explained(f"cannot read {place}"):
+        with as_setup_error(f"cannot read {place}"):
             version = place.version()
             kind = format_of(place, version is not None, reading.format)
             self.source = Source(place, kind, reading.encoding, tuple(known), reading.has_header)
@@ -73,20 +80,20 @@ class Dataset:
         self._fields = self._choose_fields()
 
     def records(self) -> Iterator[Record]:
-        with explained(f"cannot read {self.place}"):
+        with as_setup_error(f"cannot read {self.place}"):
             yield from self.source.records()
 
-    def asks(self, skip: int = 0) -> Iterator[Ask]:
+    def asks(self, skip: int = 0) -> Iterator[InputRow]:
         for record in islice(self.records(), skip, None):
             try:
                 if record.error:
                     raise record.error
                 cells = {plain_name(name): value for name, value in record.columns.items()}
-                yield Ask(record, self._input(cells), self._parameters(cells.get(PARAMETERS)))
+                yield InputRow(record, self._input(cells), self._parameters(cells.get(PARAMETERS)))
             except CarpoolError as error:
                 if error.code >= CarpoolError.code:
                     raise
-                yield Ask(record, error=error)
+                yield InputRow(record, error=error)
 
     def _survey(self) -> tuple[int, list[str]]:
         count, columns, first_error = 0, dict[str, None](), None

@@ -17,7 +17,7 @@ from carpool_deploy.bulk.journal import State
 from carpool_deploy.bulk.output import Output
 from carpool_deploy.bulk.runners import Runner
 from carpool_deploy.bulk.writers import is_error
-from carpool_deploy.terminal import harmless, say
+from carpool_deploy.terminal import escape_control_chars, say
 
 _ERRORS_SHOWN = 5
 _LOG_SECONDS, _BAR_SECONDS = 10, 0.2
@@ -58,7 +58,7 @@ def _fill(output: Output, state: State, dataset: Dataset, runner: Runner) -> Sta
                 journal.append(output.writer.encode(record, result), failed=is_error(result))
                 done, failed = done + 1, failed + is_error(result)
                 if is_error(result) and failed <= _ERRORS_SHOWN:
-                    say(f"Line {record.line}: {harmless(result['error'])}")
+                    say(f"Line {record.line}: {escape_control_chars(result['error'])}")
                 show(done)
     except (KeyboardInterrupt, CarpoolError):
         if done:

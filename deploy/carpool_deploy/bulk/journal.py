@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool.machine import MIB
+from carpool.platform.units import MIB
 
 FORMAT_VERSION = 1
 

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from carpool import startup
 from carpool.api import Model
 from carpool.errors import CarpoolError, SetupError, Unavailable
-from carpool.machine import MIB
-from carpool.service import Service
+from carpool.platform import imports
+from carpool.platform.units import MIB
+from carpool.service.service import Service
 from carpool.settings import Settings
 from carpool_deploy.bulk.dataset import Dataset
 from carpool_deploy.bulk.runners import Answers, InProcess, answer_with, chunks
@@ -87,7 +87,7 @@ class OnRay(InProcess):
 
 class _Actor:
     def __init__(self, settings: Settings) -> None:
-        startup.preload()
+        imports.preload()
         self._model: Model | CarpoolError
         try:
             self._model = Model(Service.load(settings))

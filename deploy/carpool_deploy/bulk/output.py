@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool.machine import cache_folder
+from carpool.platform.cache import cache_folder
 from carpool_deploy.bulk import journal
 from carpool_deploy.bulk.dataset import Dataset
 from carpool_deploy.bulk.journal import Journal, State
-from carpool_deploy.bulk.places import Place, s3
+from carpool_deploy.bulk.places import Location, s3
 from carpool_deploy.bulk.writers import ParquetWriter, writer_for
 
 _AFRESH = "pass --overwrite to start again, or choose another -o"
@@ -24,7 +24,7 @@ class Output:
     """A local JSON Lines or CSV file is its own journal. Any other appears once it is whole."""
 
     def __init__(self, location: str, dataset: Dataset) -> None:
-        self.place = place = Place(location)
+        self.place = place = Location(location)
         self.writer = writer_for(place, dataset)
         local = Path(place.location)
         if place.is_s3:

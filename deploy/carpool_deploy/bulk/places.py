@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from carpool.errors import SetupError
-from carpool.machine import MIB
-from carpool_deploy.account import Account, explained_aws
+from carpool.platform.units import MIB
+from carpool_deploy.aws.account import Account, as_aws_error
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _S3_READ_BYTES = 8 * MIB
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     version: str
 
 
-class Place:
+class Location:
     """Plain data, so that a Ray task can read it too."""
 
     def __init__(self, location: str) -> None:
@@ -36,8 +36,8 @@ class Place:
     def __str__(self) -> str:
         return self.location
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(f"{self.location.rstrip('/')}/{name}")
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.location.rstrip('/')}/{name}")
 
     @property
     def suffix(self) -> str:
@@ -59,7 +59,7 @@ class Place:
             yield from _walk(Path(self.location), "")
             return
         prefix = f"{self.key.rstrip('/')}/" if self.key else ""
-        with explained_aws(f"listing {self}"):
+        with as_aws_error(f"listing {self}"):
             pages = s3().client("s3").get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self.bucket, Prefix=prefix):
                 for item in page.get("Contents", []):
@@ -68,7 +68,7 @@ class Place:
     def read(self) -> bytes:
         if not self.is_s3:
             return Path(self.location).read_bytes()
-        with explained_aws(f"reading {self}"):
+        with as_aws_error(f"reading {self}"):
             return bytes(
                 s3().call("s3", "get_object", Bucket=self.bucket, Key=self.key)["Body"].read()
             )
@@ -123,7 +123,7 @@ class _S3File(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (end := min(self._size, self._position + len(buffer))) <= self._position:
             return 0
-        with explained_aws(f"reading {self._request['Key']}"):
+        with as_aws_error(f"reading {self._request['Key']}"):
             span = f"bytes={self._position}-{end - 1}"
             data = s3().call("s3", "get_object", **self._request, Range=span)["Body"].read()
         buffer[: len(data)] = data

@@ -9,12 +9,12 @@ from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from carpool.errors import BadRequest, CarpoolError, SetupError, unknown
-from carpool.machine import MIB
+from carpool.jobs.encoding import check_charset
+from carpool.platform.units import MIB
 from carpool.protocol.records import Line, Lines, charset_of
-from carpool.protocol.wire import check_charset
 from carpool_deploy.bulk import tables
 from carpool_deploy.bulk.json_items import json_items
-from carpool_deploy.bulk.places import Entry, Place
+from carpool_deploy.bulk.places import Entry, Location
 from carpool_deploy.bulk.values import DECODER
 
 INPUTS = "inputs"
@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    place: Place
+    place: Location
     format: str
     encoding: str | None = None
     known_columns: tuple[str, ...] = ()
@@ -107,7 +107,7 @@ class Source:
             raise SetupError(f"{self.place} cannot be read as Parquet: {error}") from None
 
 
-def format_of(place: Place, is_file: bool, stated: str | None) -> str:
+def format_of(place: Location, is_file: bool, stated: str | None) -> str:
     if not is_file:
         if next(place.entries(), None):
             return FOLDER

@@ -9,16 +9,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Protocol
 
-from carpool import startup
 from carpool.api import Model
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig, Unavailable
-from carpool.machine import MIB
-from carpool.protocol.parameters import Parameters
-from carpool.service import Service
+from carpool.jobs.parameters import Parameters
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
+from carpool.models.checkpoint import Checkpoint
+from carpool.platform import imports
+from carpool.platform.units import MIB
+from carpool.service.service import Service
 from carpool.settings import Settings
-from carpool.task_names import GENERATED_TEXT_KEYS
-from carpool_deploy.bulk.dataset import Ask, Dataset
+from carpool_deploy.bulk.dataset import Dataset, InputRow
 from carpool_deploy.bulk.readers import Record
 from carpool_deploy.bulk.writers import is_error
 from carpool_deploy.client.client import Client
@@ -52,7 +52,7 @@ class InProcess:
         self.settings = settings
 
     def identity(self) -> object:
-        startup.preload()
+        imports.preload()
         checkpoint = Checkpoint.find(self.settings)
         checkpoint.config()  # A mistake in the name should not read as a changed model.
         return {
@@ -68,7 +68,7 @@ class InProcess:
             yield from answer_with(model, dataset.asks(skip))
 
 
-def answer_with(model: Model, asks: Iterable[Ask]) -> Answers:
+def answer_with(model: Model, asks: Iterable[InputRow]) -> Answers:
     """A row that is already bad goes through as an empty input, which keeps its place in line."""
     waiting: deque[tuple[Record, CarpoolError | None]] = deque()
     parameters: deque[dict[str, Any]] = deque()
@@ -120,7 +120,7 @@ class Remote:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _answer(self, chunk: list[Ask]) -> list[tuple[Record, Any]]:
+    def _answer(self, chunk: list[InputRow]) -> list[tuple[Record, Any]]:
         started = time.monotonic()
         results = iter(self._predict([ask for ask in chunk if not ask.error]))
         if time.monotonic() - started > _SLOW_SECONDS:
@@ -133,7 +133,7 @@ class Remote:
             for ask in chunk
         ]
 
-    def _predict(self, asks: list[Ask]) -> list[Any]:
+    def _predict(self, asks: list[InputRow]) -> list[Any]:
         try:
             inputs, parameters = [ask.input for ask in asks], [ask.parameters for ask in asks]
             return list(self._client.predict(inputs, parameters)) if asks else []
@@ -151,8 +151,8 @@ class Remote:
                 self._halved_at = time.monotonic()
 
 
-def chunks(asks: Iterable[Ask], most_rows: int, most_bytes: int) -> Iterator[list[Ask]]:
-    chunk: list[Ask] = []
+def chunks(asks: Iterable[InputRow], most_rows: int, most_bytes: int) -> Iterator[list[InputRow]]:
+    chunk: list[InputRow] = []
     size = 0
     for ask in asks:
         own = len(ask.input) if isinstance(ask.input, str | bytes) else 0

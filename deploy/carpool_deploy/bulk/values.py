@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any, Self
 
-from carpool.protocol.wire import to_json
+from carpool.jobs.encoding import to_json
 
 
 class Spelled(float):

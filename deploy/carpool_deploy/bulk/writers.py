@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool.protocol.wire import to_json
-from carpool.task_names import GENERATED_TEXT_KEYS
+from carpool.jobs.encoding import to_json
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
 from carpool_deploy.bulk.dataset import Dataset
-from carpool_deploy.bulk.places import Place
+from carpool_deploy.bulk.places import Location
 from carpool_deploy.bulk.readers import FORMATS, Record, import_pyarrow
 from carpool_deploy.bulk.values import as_text, dumps
 
@@ -113,7 +113,7 @@ class ParquetWriter(Writer):
             return None
 
 
-def writer_for(output: Place, dataset: Dataset) -> Writer:
+def writer_for(output: Location, dataset: Dataset) -> Writer:
     writers = {"jsonl": Writer, "csv": CsvWriter, "parquet": ParquetWriter}
     if output.suffix == ".tsv" or not (kind := writers.get(FORMATS.get(output.suffix, ""))):
         raise SetupError("the output's name must end in .jsonl, .csv or .parquet")

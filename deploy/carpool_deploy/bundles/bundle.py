@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from carpool.checkpoints.checkpoint import has_model
-from carpool.checkpoints.faults import explained
-from carpool.errors import SetupError
-from carpool.machine import cache_folder
+from carpool.errors import SetupError, as_setup_error
+from carpool.models.checkpoint import has_model
+from carpool.platform.cache import cache_folder
 from carpool.settings import Settings, resolve
 from carpool_deploy.bundles.legacy import translate
 from carpool_deploy.bundles.properties import OPTION, PROPERTIES_FILE, read_pairs
@@ -73,7 +72,7 @@ def unpacked(path: Path) -> Path:
         return path
     if path.name == PROPERTIES_FILE:
         return path.parent
-    with explained(f"cannot unpack {path}"), path.open("rb") as file:
+    with as_setup_error(f"cannot unpack {path}"), path.open("rb") as file:
         folder = cache_folder() / "bundles" / hashlib.file_digest(file, "sha256").hexdigest()[:16]
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -92,6 +91,6 @@ def _is_carpools(handler: Path) -> bool:
 
 def _check_version(manifest: Path) -> None:
     if manifest.is_file():
-        with explained(f"cannot read {manifest}"):
+        with as_setup_error(f"cannot read {manifest}"):
             if (version := json.loads(manifest.read_bytes())["version"]) > FORMAT_VERSION:
                 raise SetupError(f"the bundle has format version {version}; upgrade Carpool")

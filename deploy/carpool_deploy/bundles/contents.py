@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import carpool
-from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.checkpoints.faults import explained
-from carpool.errors import SetupError, unknown
-from carpool.machine import MIB
-from carpool.protocol.wire import decode_text
+from carpool.errors import SetupError, as_setup_error, unknown
+from carpool.jobs.encoding import decode_text
+from carpool.models.checkpoint import Checkpoint
+from carpool.platform.units import MIB
 from carpool.settings import Settings
 from carpool_deploy.bundles import requirements
 from carpool_deploy.bundles.bundle import FORMAT_VERSION, MANIFEST, Bundle
 from carpool_deploy.bundles.properties import MODES, PROPERTIES_FILE, djl_properties, to_text
 from carpool_deploy.bundles.requirements import REQUIREMENTS_FILE, WHEELS_FOLDER
+from carpool_deploy.bundles.secret_scanner import is_private, refuse_secrets
 from carpool_deploy.bundles.weights import model_files
-from carpool_deploy.credentials import is_private, refuse_secrets
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +69,7 @@ def gather(
     elif settings.model_id.startswith((".", "/", "~")):
         raise SetupError(f"there is no folder {settings.model_id}; check model_id")
     properties = djl_properties(bundle.properties, settings, mode)
-    with explained(f"cannot read {bundle.folder}"):
+    with as_setup_error(f"cannot read {bundle.folder}"):
         files |= _code(bundle) | _dependencies(bundle, settings, task, with_wheels)
         files[PROPERTIES_FILE] = to_text(properties).encode()
         for name, source in files.items():

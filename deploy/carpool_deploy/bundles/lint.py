@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from carpool.errors import SetupError, nearest
-from carpool.protocol.wire import decode_text
+from carpool.jobs.encoding import decode_text
 from carpool.settings import NAMES, Settings, resolve
 from carpool_deploy.bundles.properties import (
     ENTRY_POINT,
@@ -18,7 +18,7 @@ from carpool_deploy.bundles.properties import (
     read_pairs,
 )
 from carpool_deploy.bundles.requirements import BUILT_FOR_THE_IMAGE, REQUIREMENTS_FILE, names_in
-from carpool_deploy.credentials import line_with_secret, redacted
+from carpool_deploy.bundles.secret_scanner import line_with_secret, redacted
 
 _DJL_KEYS = (
     *("engine", "minWorkers", "maxWorkers", "job_queue_size", "retry_threshold", "max_idle_time"),

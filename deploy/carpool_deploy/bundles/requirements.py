@@ -14,10 +14,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from carpool.errors import SetupError
-from carpool.machine import cache_folder
+from carpool.jobs.task_names import takes_audio
+from carpool.platform.cache import cache_folder
 from carpool.settings import Settings
-from carpool.task_names import takes_audio
-from carpool_deploy.credentials import redacted
+from carpool_deploy.bundles.secret_scanner import redacted
 
 REQUIREMENTS_FILE = "requirements.txt"
 WHEELS_FOLDER = "requirements"

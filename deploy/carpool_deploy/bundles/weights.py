@@ -4,11 +4,11 @@ import json
 from fnmatch import fnmatch
 from pathlib import Path
 
-from carpool.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint
-from carpool.checkpoints.faults import explained
 from carpool.errors import SetupError
+from carpool.models.checkpoint import ADAPTER_CONFIG, Checkpoint
+from carpool.models.load_errors import as_load_error
 from carpool.settings import Settings
-from carpool_deploy.credentials import is_private
+from carpool_deploy.bundles.secret_scanner import is_private
 
 _BASE_FOLDER = "base"
 _DESCRIPTION = (
@@ -62,7 +62,7 @@ def _on_disk(checkpoint: Checkpoint, patterns: list[str]) -> Path:
         return Path(checkpoint.location)
     from huggingface_hub import snapshot_download
 
-    with explained(f"cannot download {checkpoint.location}"):
+    with as_load_error(f"cannot download {checkpoint.location}"):
         revision = checkpoint.settings.revision
         return Path(
             snapshot_download(checkpoint.location, revision=revision, allow_patterns=patterns)

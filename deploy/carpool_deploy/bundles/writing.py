@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from carpool.checkpoints.faults import explained
-from carpool.errors import SetupError
+from carpool.errors import SetupError, as_setup_error
 from carpool_deploy.bundles.bundle import MANIFEST
 from carpool_deploy.bundles.contents import Contents, Source, digest_of, size_of
 
@@ -23,7 +22,7 @@ def write(contents: Contents, output: Path) -> None:
     is_archive = output.name.endswith(_ARCHIVE_SUFFIXES)
     if output.exists() and not _is_replaceable(output, is_archive):
         raise SetupError(f"{output} holds something that Carpool did not write; choose another -o")
-    with explained(f"cannot write {output}"):
+    with as_setup_error(f"cannot write {output}"):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".carpool-") as scratch:
             whole = Path(scratch, "new")

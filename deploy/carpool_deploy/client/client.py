@@ -15,15 +15,15 @@ from botocore.config import Config
 
 from carpool.api import merge_parameters
 from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig
-from carpool.machine import MIB
+from carpool.platform.units import MIB
 from carpool.protocol.wire import JSON
-from carpool_deploy.account import explained_aws
 from carpool_deploy.api_key import api_key as chosen_key
+from carpool_deploy.aws.account import as_aws_error
+from carpool_deploy.aws.names import check_name
 from carpool_deploy.client import streams
 from carpool_deploy.client.bodies import Batch, encode
 from carpool_deploy.client.queued import LONGEST_RUN_SECONDS, Queue, Ticket
 from carpool_deploy.client.transports import POOL_SIZE, Http, SageMaker, Transport, error_from
-from carpool_deploy.names import check_name
 
 LOCAL_URL = "http://127.0.0.1:8080"
 
@@ -81,9 +81,11 @@ class Client:
         items = inputs if isinstance(inputs, list) else [inputs]
         offset = 0
         for part in Batch(items, merge_parameters(parameters, shared), True).split(*self._limits):
-            owed = [_answers(part.parameters_of(n)) for n in range(len(part.inputs))]
+            num_uncomputed_tokens = [
+                _answers(part.parameters_of(n)) for n in range(len(part.inputs))
+            ]
             opened = self._patiently(partial(self._transport().open_stream, part.body, JSON))
-            for chunk in streams.chunks(opened, owed):
+            for chunk in streams.chunks(opened, num_uncomputed_tokens):
                 yield chunk | {"index": chunk["index"] + offset}
             offset += len(part.inputs)
 
@@ -108,7 +110,7 @@ class Client:
 
     def serves(self) -> str | None:
         """What is behind the endpoint, as far as this caller may learn it."""
-        with suppress(CarpoolError, ValueError, LookupError), explained_aws("describe_endpoint"):
+        with suppress(CarpoolError, ValueError, LookupError), as_aws_error("describe_endpoint"):
             if self._http:
                 return str(json.loads(self._http.get("/v1/models"))["data"][0]["id"])
             described = self._client("sagemaker").describe_endpoint(EndpointName=self.endpoint)
@@ -142,7 +144,7 @@ class Client:
         return self._http or SageMaker(self._client("sagemaker-runtime"), self.endpoint)
 
     def _client(self, service: str) -> Any:
-        with self._lock, explained_aws("reading the AWS configuration"):
+        with self._lock, as_aws_error("reading the AWS configuration"):
             if service not in self._clients:
                 self._clients[service] = self._new_client(service)
             return self._clients[service]

@@ -10,8 +10,8 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from carpool.errors import CarpoolError, SetupError, Unavailable
-from carpool_deploy.account import explained_aws
-from carpool_deploy.client.transports import error_from, explained_runtime
+from carpool_deploy.aws.account import as_aws_error
+from carpool_deploy.client.transports import as_runtime_error, error_from
 
 INLINE_BYTES = 128_000
 LOCAL_BUCKET = "carpool-local"
@@ -36,7 +36,7 @@ class Queue:
         payload = (
             {"Body": body} if len(body) <= INLINE_BYTES else {"InputLocation": self._put(body)}
         )
-        with explained_runtime():
+        with as_runtime_error():
             reply = self._client("sagemaker-runtime").invoke_endpoint_async(
                 EndpointName=self._name,
                 ContentType=content_type,
@@ -58,7 +58,7 @@ class Queue:
 
     def _put(self, body: bytes) -> str:
         """Beside the endpoint's outputs, where its role can read."""
-        with explained_aws("uploading the request"):
+        with as_aws_error("uploading the request"):
             folder, encryption = f"s3://{LOCAL_BUCKET}", {}
             if not self._is_local:
                 endpoint = self._client("sagemaker").describe_endpoint(EndpointName=self._name)
@@ -73,7 +73,7 @@ class Queue:
         return url
 
     def _get(self, url: str) -> bytes | None:
-        with explained_aws(f"reading {url}"):
+        with as_aws_error(f"reading {url}"):
             s3, place = self._locate(url)
             try:
                 return bytes(s3.get_object(**place)["Body"].read())

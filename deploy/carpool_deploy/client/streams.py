@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from carpool.errors import CarpoolError, Unavailable
-from carpool.task_names import GENERATED_TEXT_KEYS
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
 from carpool_deploy.client.transports import error_from
 
 
@@ -23,7 +23,7 @@ def lines(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any]]:
     """`answers` has the number that each input is owed. A stream has no end mark but theirs."""
-    owed = Counter(dict(enumerate(answers)))
+    num_uncomputed_tokens = Counter(dict(enumerate(answers)))
     for line in lines(parts):
         if not (text := line.removeprefix(b"data:").strip()):
             continue
@@ -33,9 +33,9 @@ def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any
             raise Unavailable("the stream was cut off inside a line") from None
         match chunk:
             case {"index": int(index), "error": _}:
-                owed[index] = 0
+                num_uncomputed_tokens[index] = 0
             case {"index": int(index)}:
-                owed[index] -= any(
+                num_uncomputed_tokens[index] -= any(
                     chunk.get(key) is not None for key in GENERATED_TEXT_KEYS.values()
                 )
             case {"code": int(status)}:
@@ -43,5 +43,5 @@ def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any
             case _:
                 raise CarpoolError("the server's stream is not in Carpool's form")
         yield chunk
-    if unfinished := len(+owed):
+    if unfinished := len(+num_uncomputed_tokens):
         raise Unavailable(f"the stream was cut off with {unfinished} of {len(answers)} inputs open")

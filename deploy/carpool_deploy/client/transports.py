@@ -17,8 +17,8 @@ from carpool.errors import (
     Unavailable,
     UnsupportedType,
 )
-from carpool_deploy.account import explained_aws
 from carpool_deploy.api_key import key_headers
+from carpool_deploy.aws.account import as_aws_error
 
 POOL_SIZE = 256
 
@@ -60,14 +60,14 @@ class Http:
         self._pool = urllib3.PoolManager(maxsize=POOL_SIZE, retries=False, timeout=limits)
 
     def get(self, path: str) -> bytes:
-        with self._explained():
+        with self._as_http_error():
             return self._pool.request("GET", urljoin(self._url, path), headers=self._headers).data
 
     def send(self, body: bytes, content_type: str) -> bytes:
         return b"".join(self.open_stream(body, content_type))
 
     def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
-        with self._explained():
+        with self._as_http_error():
             headers = self._headers | {"Content-Type": content_type}
             reply = self._pool.request(
                 "POST", self._url, body=body, headers=headers, preload_content=False
@@ -82,14 +82,14 @@ class Http:
 
     def _parts(self, reply: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
         try:
-            with self._explained():
+            with self._as_http_error():
                 yield from reply.stream()
         except BaseException:
             reply.close()  # Hanging up is how the server learns that it may stop.
             raise
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_http_error(self) -> Iterator[None]:
         try:
             yield
         except urllib3.exceptions.NewConnectionError:
@@ -104,12 +104,12 @@ class SageMaker:
         self._name = name
 
     def send(self, body: bytes, content_type: str) -> bytes:
-        with explained_runtime():
+        with as_runtime_error():
             request = {"EndpointName": self._name, "Body": body, "ContentType": content_type}
             return bytes(self._runtime.invoke_endpoint(**request)["Body"].read())
 
     def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
-        with explained_runtime():
+        with as_runtime_error():
             request = {"EndpointName": self._name, "Body": body, "ContentType": content_type}
             return self._parts(
                 self._runtime.invoke_endpoint_with_response_stream(**request)["Body"]
@@ -128,8 +128,8 @@ class SageMaker:
 
 
 @contextmanager
-def explained_runtime() -> Iterator[None]:
-    with explained_aws("calling the endpoint"):
+def as_runtime_error() -> Iterator[None]:
+    with as_aws_error("calling the endpoint"):
         try:
             yield
         except exceptions.ClientError as error:

@@ -3,13 +3,13 @@
 import re
 from typing import Any, Literal
 
-from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.checkpoints.faults import explained
+from carpool.distributed.degrees import highest_degree
 from carpool.errors import SetupError
-from carpool.generation.parallel.degrees import highest_degree
-from carpool.machine import GIB
+from carpool.jobs.task_names import GENERATED_TEXT_KEYS
+from carpool.models.checkpoint import Checkpoint
+from carpool.models.load_errors import as_load_error
+from carpool.platform.units import GIB
 from carpool.settings import Settings
-from carpool.task_names import GENERATED_TEXT_KEYS
 from carpool_deploy.planning.footprint import Footprint, parameter_count
 from carpool_deploy.planning.instances import INSTANCES, Instance
 from carpool_deploy.planning.plan import at_degree, place, request_length
@@ -32,7 +32,7 @@ def choose_degree(
         raise SetupError(f"the LMI image is for x86 and NVIDIA GPUs, so not for {instance_type}")
     config = Checkpoint.find(settings, only_json=True).config()
     instance = next((each for each in INSTANCES if each.name == instance_type), None)
-    with explained(f"cannot size {settings.model_id}"):
+    with as_load_error(f"cannot size {settings.model_id}"):
         if instance and task in GENERATED_TEXT_KEYS:
             return _degree_on_gpus(Footprint(config, settings), instance, settings, stated)
         _check_whole_model(config, settings, instance_type, instance)

@@ -6,9 +6,8 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoModel
 
-from carpool.checkpoints import quantised
-from carpool.generation import architecture
-from carpool.generation.runners.memory import Limits
+from carpool.models import architecture, quantised
+from carpool.runner.memory import PassLimits
 from carpool.settings import Settings
 
 # Logits, their sorted copy, its indexes and the noise, for the dearest kind of sampling.
@@ -57,7 +56,7 @@ class Footprint:
     def kv_bytes_per_token(self, dtype: torch.dtype, degree: int = 1) -> int:
         return architecture.kv_bytes_per_token(self.config, dtype, degree)
 
-    def pass_bytes(self, dtype: torch.dtype, degree: int, limits: Limits) -> int:
+    def pass_bytes(self, dtype: torch.dtype, degree: int, limits: PassLimits) -> int:
         """An estimate of what loading measures: a full pass's activations and its sampling."""
         text = self.config.get_text_config(decoder=True)
         inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from carpool.machine import MIB
+from carpool.platform.units import MIB
 
 
 @dataclass(frozen=True)

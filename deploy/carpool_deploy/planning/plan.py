@@ -8,14 +8,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from carpool.checkpoints.checkpoint import Checkpoint
-from carpool.checkpoints.faults import explained
+from carpool.distributed.degrees import highest_degree
 from carpool.errors import SetupError
-from carpool.generation.parallel.degrees import highest_degree
 from carpool.generation.profile import position_limit
-from carpool.generation.runners import memory
-from carpool.hardware import gpu_dtype
-from carpool.machine import GIB, MIB
+from carpool.models.checkpoint import Checkpoint
+from carpool.models.load_errors import as_load_error
+from carpool.platform.devices import gpu_dtype
+from carpool.platform.units import GIB, MIB
+from carpool.runner import memory
 from carpool.settings import Settings
 from carpool_deploy.planning.footprint import Footprint
 from carpool_deploy.planning.instances import INSTANCES, Instance
@@ -44,7 +44,7 @@ class Placement:
 def make_plan(settings: Settings, length: int | None) -> dict[str, Any]:
     config = Checkpoint.find(settings, only_json=True).config()
     length = request_length(config, settings, length)
-    with explained(f"cannot plan for {settings.model_id}"):
+    with as_load_error(f"cannot plan for {settings.model_id}"):
         footprint = Footprint(config, settings)
     return {
         "model": settings.model_name,
@@ -76,7 +76,7 @@ def at_degree(
     footprint: Footprint, instance: Instance, settings: Settings, length: int, degree: int
 ) -> Placement:
     dtype = gpu_dtype(settings, instance.has_bfloat16, footprint.config)
-    limits = memory.Limits.of(settings, on_gpu=True, packed=True)
+    limits = memory.PassLimits.of(settings, on_gpu=True, packed=True)
     weights = footprint.weight_bytes(dtype, degree)
     free = instance.gpu_bytes - _CUDA_CONTEXT_BYTES - weights
     spare = free - memory.margin(free, on_gpu=True) - footprint.pass_bytes(dtype, degree, limits)

@@ -4,9 +4,9 @@ import multiprocessing
 from multiprocessing.connection import Connection
 from typing import Any
 
-from carpool import startup
 from carpool.errors import CarpoolError, SetupError
-from carpool.service import Service
+from carpool.platform import imports
+from carpool.service.service import Service
 from carpool.settings import Settings
 from carpool_deploy.tuning.trial import Finished, Load, Sample, measure
 
@@ -51,8 +51,8 @@ class Replicas:
 
 
 def _serve(link: Connection, settings: Settings, sample: Sample) -> None:
-    startup.preload()
-    from carpool.hardware import choose_device
+    imports.preload()
+    from carpool.platform.devices import choose_device
 
     try:
         service = Service.load(settings)

@@ -7,7 +7,7 @@ from typing import Any
 
 import javaproperties
 
-from carpool.protocol.wire import decode_text
+from carpool.jobs.encoding import decode_text
 from carpool.settings import Settings
 from carpool_deploy.bundles.properties import PROPERTIES_FILE, key_of
 from carpool_deploy.tuning.scores import Point

@@ -4,7 +4,7 @@ import random
 from itertools import islice
 
 from carpool.errors import SetupError
-from carpool.machine import MIB
+from carpool.platform.units import MIB
 from carpool_deploy.bulk.dataset import Dataset
 from carpool_deploy.bulk.runners import chunks
 from carpool_deploy.tuning.trial import Sample

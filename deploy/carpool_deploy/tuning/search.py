@@ -5,8 +5,8 @@ import time
 from dataclasses import replace
 from itertools import product
 
-from carpool import machine
 from carpool.errors import SetupError
+from carpool.platform import resources
 from carpool.settings import Settings
 from carpool_deploy.terminal import say
 from carpool_deploy.tuning.delay import best_delay_ms
@@ -92,13 +92,13 @@ class Search:
 
     def _size_up(self, may_replicate: bool) -> None:
         """Loads one copy, to learn what there is to choose from."""
-        free = machine.free_memory()
+        free = resources.free_memory()
         copies = self._load(1, "")
         self._caps = _powers_of_two(copies.rows)
         self._token_budgets = [copies.tokens // part for part in (8, 4, 2, 1)]
         if may_replicate and not copies.on_gpu and self._settings.tensor_parallel_degree == 1:
-            room = free // max(1, 2 * (free - machine.free_memory()))
-            self._counts = _powers_of_two(max(1, min(machine.cores(), room, _MOST_REPLICAS)))
+            room = free // max(1, 2 * (free - resources.free_memory()))
+            self._counts = _powers_of_two(max(1, min(resources.cores(), room, _MOST_REPLICAS)))
         self._trial_seconds = self._budget / _TRIALS_PER_STAGE / (len(self._counts) + 1)
 
     def _climb(self, count: int, seconds: float) -> None:
@@ -171,7 +171,7 @@ class Search:
     def _load(self, count: int, shapes: str) -> Replicas:
         if not self._copies or self._layout != (count, shapes):
             self.close()
-            threads = (self._settings.threads or machine.cores()) // count or 1
+            threads = (self._settings.threads or resources.cores()) // count or 1
             settings = replace(self._settings, threads=threads, shapes=shapes or None)
             self._copies, self._layout = Replicas(settings, count, self._sample), (count, shapes)
         return self._copies

@@ -7,9 +7,9 @@ from itertools import cycle
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool.jobs import Job
+from carpool.jobs.job import Job
 from carpool.protocol.routing import read_inputs
-from carpool.service import Service
+from carpool.service.service import Service
 
 Sample = list[tuple[Any, dict[str, Any]]]
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from djl_python import Input, Output
 
-from carpool import gateway
 from carpool.errors import Forbidden, TooBig, Unavailable
-from carpool.jobs import Job
+from carpool.jobs.job import Job
 from carpool.protocol.request import AnyRequest, Refused
 from carpool.protocol.wire import JSON, RawRequest, Reply
-from carpool.service import Service
+from carpool.service import gateway_secret
+from carpool.service.service import Service
 
 _BATCH_KEY = re.compile(r"batch_\d{3}\.")
 _MAX_BATCH = 1000
@@ -40,7 +40,7 @@ class Host(ABC):
     def output(self, replies: list[Reply]) -> Output: ...
 
     def _read(self, item: Input) -> AnyRequest:
-        if gateway.bypassed(item.get_property(gateway.SECRET_HEADER)):
+        if gateway_secret.bypassed(item.get_property(gateway_secret.SECRET_HEADER)):
             return Refused(
                 Forbidden("this port is private; call the one that carpool serve printed")
             )

@@ -2,22 +2,22 @@
 
 from typing import NamedTuple
 
-from carpool.batching.plans import Draw, Pick
-from carpool.batching.scheduler import Scheduler
 from carpool.generation.decoding import Decoding
-from carpool.generation.rules import Rules
-from carpool.generation.writer import AnswerWriter
-from carpool.jobs import Job
+from carpool.generation.output_processor import OutputProcessor
+from carpool.generation.sampling_params import SamplingParams
+from carpool.jobs.job import Job
+from carpool.plans.sampling import SampledToken, SamplingMetadata
+from carpool.scheduler.base import Scheduler
 
 
 class _Beam(NamedTuple):
     score: float
-    picks: tuple[Pick, ...] = ()
+    picks: tuple[SampledToken, ...] = ()
     parent: int = 0
 
 
 class BeamSearch(Decoding):
-    def __init__(self, job: Job, rules: Rules) -> None:
+    def __init__(self, job: Job, rules: SamplingParams) -> None:
         self._width = rules.options.beams
         super().__init__(job, rules, self._width)
         # Enough that `width` beams go on even if every beam offers every end token.
@@ -26,14 +26,14 @@ class BeamSearch(Decoding):
         self._live = [_Beam(0.0)]
         self._ended: list[_Beam] = []  # the best so far, scored with the length penalty
 
-    def draws(self) -> list[Draw]:
+    def draws(self) -> list[SamplingMetadata]:
         draws = [self._rules.draw(row.tokens, n) for n, row in enumerate(self.sequence.rows)]
         for draw in draws:
             draw.candidates = self._candidates
             draw.renormalises = bool(self._rules.profile.defaults.get("renormalize_logits"))
         return draws
 
-    def advance(self, picks: list[list[Pick]], scheduler: Scheduler) -> bool:
+    def advance(self, picks: list[list[SampledToken]], scheduler: Scheduler) -> bool:
         live = []
         for rank, beam in enumerate(self._best_continuations(picks)):
             if not self._ends(beam):
@@ -53,7 +53,7 @@ class BeamSearch(Decoding):
     def cut_short(self) -> None:
         self._write(_best([*self._ended, *map(self._penalised, self._live)], self._width))
 
-    def _best_continuations(self, picks: list[list[Pick]]) -> list[_Beam]:
+    def _best_continuations(self, picks: list[list[SampledToken]]) -> list[_Beam]:
         offers = [(parent, pick) for parent, row in enumerate(picks) for pick in row]
         offers.sort(key=lambda offer: -(self._live[offer[0]].score + offer[1].rank_score))
         beams = [
@@ -87,7 +87,7 @@ class BeamSearch(Decoding):
 
     def _write(self, beams: list[_Beam]) -> None:
         for number, answer in enumerate(self.job.answers):
-            writer = AnswerWriter(answer, self._rules)
+            writer = OutputProcessor(answer, self._rules)
             # Forced tokens can leave fewer distinct beams than were asked for.
             for pick in beams[min(number, len(beams) - 1)].picks:
                 if not answer.finish_reason:

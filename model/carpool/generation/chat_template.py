@@ -6,8 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from carpool.errors import BadRequest
-from carpool.jobs import Chat
-from carpool.protocol.tool_calls import CLOSE_TAG, OPEN_TAG
+from carpool.jobs.chat import CLOSE_TAG, OPEN_TAG, Chat
 
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n{tools}\n"

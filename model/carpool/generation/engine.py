@@ -5,23 +5,23 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
-from carpool.batching.cost import CostModel
-from carpool.batching.plans import Candidates, Draw
-from carpool.batching.quarantine import Quarantine
-from carpool.batching.scheduler import Step
-from carpool.batching.sequence import Sequence
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.engine import PassReport
-from carpool.errors import BadRequest, CarpoolError, TooBig
+from carpool.errors import BadRequest, CarpoolError, Fault, TooBig
 from carpool.generation.decoding import Decoding
-from carpool.generation.intake import Intake
+from carpool.generation.fault_isolator import FaultIsolator
+from carpool.generation.input_processor import InputProcessor
 from carpool.generation.profile import ModelProfile
-from carpool.generation.runners.loading import load_runner
-from carpool.generation.runners.runner import Runner, RunnerLost
-from carpool.generation.speculation import Guesses
-from carpool.hardware import is_out_of_memory
-from carpool.health import Fault
-from carpool.jobs import Job
+from carpool.generation.runner_loader import load_runner
+from carpool.generation.scheduler_choice import make_scheduler
+from carpool.generation.speculation import DraftTokens
+from carpool.jobs.job import Job
+from carpool.models.checkpoint import Checkpoint
+from carpool.plans.sampling import SampledTokens, SamplingMetadata
+from carpool.platform.devices import is_out_of_memory
+from carpool.runner.base import Runner, RunnerLost
+from carpool.scheduler.base import SchedulerOutput
+from carpool.scheduler.cost_model import CostModel
+from carpool.scheduler.sequence import Sequence
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 class GenerationEngine:
     def __init__(self, profile: ModelProfile, runner: Runner, settings: Settings) -> None:
         self.runner = runner
-        self.scheduler = runner.traits.scheduler(profile.max_length, settings.prefix_caching)
-        self._queue = Quarantine(self.scheduler)
-        self._intake = Intake(profile, self.scheduler, settings)
+        self.scheduler = make_scheduler(runner.info, profile.max_length, settings.prefix_caching)
+        self._queue = FaultIsolator(self.scheduler)
+        self._intake = InputProcessor(profile, self.scheduler, settings)
         self._by_sequence: dict[Sequence, Decoding] = {}
         self._by_job: dict[Job, list[Decoding]] = {}
         self._cost = CostModel()
@@ -42,8 +42,8 @@ class GenerationEngine:
         self._ceilings_before: dict[Sequence, tuple[int, int]] = {}
         log.info(
             "%s runs %s; KV memory holds %d tokens, and an input with its answer may have %d",
-            *(settings.model_name, runner.traits.summary),
-            *(runner.traits.kv_tokens, self._intake.limit().tokens),
+            *(settings.model_name, runner.info.summary),
+            *(runner.info.kv_tokens, self._intake.limit().tokens),
         )
 
     @classmethod
@@ -87,15 +87,15 @@ class GenerationEngine:
             self._restarts_seen = self.runner.restarts
             self._queue.restart([])
         preempted_before = self.scheduler.preemptions
-        step = self.scheduler.plan()
+        step = self.scheduler.schedule()
         report = self._report(step, self.scheduler.preemptions - preempted_before)
         ready = {
             self._by_sequence[sequence]: self._by_sequence[sequence].draws()
-            for sequence, granted in step.grants.items()
-            if granted == sequence.owed
+            for sequence, granted in step.num_scheduled_tokens.items()
+            if granted == sequence.num_uncomputed_tokens
         }
         draws = [draw for row in ready.values() for draw in row]
-        guesses = Guesses(step, ready, self.scheduler, self._cost, self._speculates)
+        guesses = DraftTokens(step, ready, self.scheduler, self._cost, self._speculates)
         started = time.perf_counter()
         try:
             picks = self.runner.run(step.plan, draws + guesses.draws)
@@ -115,9 +115,9 @@ class GenerationEngine:
             raise
         self._cost.observe(step.tokens + len(guesses.draws), time.perf_counter() - started)
         if self._latency_ms:
-            self.scheduler.timely_tokens = self._cost.tokens_within(self._latency_ms / 1000)
-        for sequence, granted in step.grants.items():
-            sequence.computed += granted
+            self.scheduler.latency_token_budget = self._cost.tokens_within(self._latency_ms / 1000)
+        for sequence, granted in step.num_scheduled_tokens.items():
+            sequence.num_computed_tokens += granted
         report.changed = self._apply(ready, iter(picks))
         for decoding, pick in guesses.confirmed(picks[len(draws) :]):
             self._advance(decoding, [pick])
@@ -135,16 +135,18 @@ class GenerationEngine:
     def close(self) -> None:
         self.runner.close()
 
-    def _report(self, step: Step, preemptions: int) -> PassReport:
+    def _report(self, step: SchedulerOutput, preemptions: int) -> PassReport:
         report = PassReport(preemptions=preemptions)
-        for sequence, granted in step.grants.items():
+        for sequence, granted in step.num_scheduled_tokens.items():
             job = self._by_sequence[sequence].job
             if job.queue_ms is None and job not in report.tokens:
-                job.cached_tokens = step.reused.get(sequence, 0)
+                job.cached_tokens = step.num_cached_tokens.get(sequence, 0)
             report.tokens[job] = report.tokens.get(job, 0) + granted * len(sequence.rows)
         return report
 
-    def _apply(self, ready: dict[Decoding, list[Draw]], picks: Iterator[Candidates]) -> list[Job]:
+    def _apply(
+        self, ready: dict[Decoding, list[SamplingMetadata]], picks: Iterator[SampledTokens]
+    ) -> list[Job]:
         advanced, saw_nan = [], []
         for decoding, draws in ready.items():
             rows = list(islice(picks, len(draws)))
@@ -161,7 +163,7 @@ class GenerationEngine:
         failed = self._isolate_nan(saw_nan) if saw_nan else []
         return list(dict.fromkeys([*(decoding.job for decoding in advanced), *failed]))
 
-    def _advance(self, decoding: Decoding, rows: list[Candidates]) -> None:
+    def _advance(self, decoding: Decoding, rows: list[SampledTokens]) -> None:
         try:
             if not any(rows):
                 raise BadRequest("the grammar and the parameters allow no next token")
@@ -179,9 +181,9 @@ class GenerationEngine:
         self._queue.restart([d.sequence for d in decodings if not d.job.error])
         return []
 
-    def _recover(self, step: Step, error: Exception) -> list[Job]:
+    def _recover(self, step: SchedulerOutput, error: Exception) -> list[Job]:
         """Only an input that fails by itself is failed. Returns that input, if this was one."""
-        sequences, scheduler = list(step.grants), self.scheduler
+        sequences, scheduler = list(step.num_scheduled_tokens), self.scheduler
         if is_out_of_memory(error):
             for sequence in sequences:
                 ceilings = scheduler.max_rows, scheduler.max_tokens
@@ -202,7 +204,7 @@ class GenerationEngine:
             return []
         return self._fail_alone(self._by_sequence[sequences[0]].job, error)
 
-    def _abandon(self, step: Step, lost: RunnerLost) -> list[Job]:
+    def _abandon(self, step: SchedulerOutput, lost: RunnerLost) -> list[Job]:
         """A restart can take minutes, so callers are told now and can go elsewhere."""
         if lost.__cause__ and is_out_of_memory(lost.__cause__):
             self.scheduler.shrink(step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from carpool.errors import BadRequest
 from carpool.generation.profile import ModelProfile
 from carpool.generation.prompts import truncate
-from carpool.protocol.parameters import Parameters
+from carpool.jobs.parameters import Parameters
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError
+from carpool.jobs.task_names import GENERATION
+from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
-from carpool.task_names import GENERATION
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from carpool.errors import BadRequest, quote
 from carpool.generation.chat_template import render_chat
 from carpool.generation.profile import ModelProfile
-from carpool.jobs import Chat
+from carpool.jobs.chat import Chat
 
 # No real text comes near this, so a huge prompt can be dealt with before it is tokenised.
 _MAX_CHARS_PER_TOKEN = 64

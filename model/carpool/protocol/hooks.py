@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from carpool.errors import CarpoolError, SetupError
-from carpool.protocol.wire import to_json
+from carpool.jobs.encoding import to_json
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from carpool.errors import BadRequest, CarpoolError, TooBig
-from carpool.machine import MIB
-from carpool.protocol.wire import check_charset
+from carpool.jobs.encoding import check_charset
+from carpool.platform.units import MIB
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _UNDECODED = "\udfff"  # No valid text decodes to half a surrogate pair.

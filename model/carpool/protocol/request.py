@@ -8,21 +8,22 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from carpool.errors import BadRequest, CarpoolError
-from carpool.jobs import Job
+from carpool.jobs.encoding import to_json
+from carpool.jobs.job import Job
 from carpool.protocol import routing
-from carpool.protocol.dialect import Dialect
+from carpool.protocol.dialects.base import Dialect
+from carpool.protocol.dialects.openai import OpenAiDialect
 from carpool.protocol.hooks import Hooks
-from carpool.protocol.openai import OpenAiDialect
-from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body, to_json
+from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
-callers = itertools.count(1)
+request_ids = itertools.count(1)
 
 
 class AnyRequest(Protocol):
-    caller: int
+    request_id: int
 
     @property
     def jobs(self) -> Sequence[Job]: ...
@@ -46,7 +47,7 @@ class Request:
 
     def __init__(self, raw: RawRequest, context: Context, part_of: int | None = None) -> None:
         """A data set's records are requests too, under the caller that they are `part_of`."""
-        self.caller = part_of or next(callers)
+        self.request_id = part_of or next(request_ids)
         self.jobs: list[Job] = []
         self._hooks = hooks = context.hooks
         self._on_error = context.on_error
@@ -69,7 +70,7 @@ class Request:
             return
         self.jobs = self._dialect.jobs
         for index, job in enumerate(self.jobs):
-            job.caller, job.index = self.caller, index
+            job.request_id, job.index = self.request_id, index
 
     def reply(self, jobs: Sequence[Job]) -> Reply:
         """What there is to send since the last call, given this request's jobs as they stand."""
@@ -127,8 +128,8 @@ class Refused:
 
     jobs: Sequence[Job] = ()
 
-    def __init__(self, error: CarpoolError) -> None:
-        self.caller = next(callers)
+    def __init__(self, error: CarpoolError, part_of: int | None = None) -> None:
+        self.request_id = part_of or next(request_ids)
         self._error = error
 
     def reply(self, jobs: Sequence[Job]) -> Reply:

@@ -3,16 +3,16 @@
 from itertools import islice
 
 from carpool.errors import BadRequest, nearest, quote
-from carpool.protocol.chat import ChatDialect
-from carpool.protocol.completions import CompletionsDialect
-from carpool.protocol.dialect import Dialect
-from carpool.protocol.embeddings import EmbeddingsDialect
-from carpool.protocol.instances import InstancesDialect
-from carpool.protocol.lmi import LmiDialect
-from carpool.protocol.tasks import TaskDialect
-from carpool.protocol.text_length import TextLengthDialect
+from carpool.jobs.task_names import EMBEDDING, GENERATED_TEXT_KEYS
+from carpool.protocol.dialects.base import Dialect
+from carpool.protocol.dialects.chat import ChatDialect
+from carpool.protocol.dialects.completions import CompletionsDialect
+from carpool.protocol.dialects.embeddings import EmbeddingsDialect
+from carpool.protocol.dialects.instances import InstancesDialect
+from carpool.protocol.dialects.lmi import LmiDialect
+from carpool.protocol.dialects.tasks import TaskDialect
+from carpool.protocol.dialects.text_length import TextLengthDialect
 from carpool.settings import Settings
-from carpool.task_names import EMBEDDING, GENERATED_TEXT_KEYS
 
 _BODY_KEYS = ("inputs", "instances", "messages", "prompt", "text", "input")
 _OPENAI_KEYS = ("messages", "prompt", "input")

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from carpool.errors import BadRequest, unknown
-from carpool.protocol.fields import Fields
+from carpool.jobs.chat import CLOSE_TAG, OPEN_TAG
+from carpool.jobs.fields import Fields
 
-OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"  # Qwen. Llama 3 writes bare JSON.
 _PYTHON_TAG = "<|python_tag|>"
 _BETWEEN_CALLS = re.compile(rf"(?:[\s;]|{OPEN_TAG}|{CLOSE_TAG}|{re.escape(_PYTHON_TAG)})*")
 

@@ -1,13 +1,12 @@
 """What hosts hand in and get back: bodies as bytes, and their content types."""
 
-import codecs
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 
 from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig, UnsupportedType, quote
+from carpool.jobs.encoding import decode_text, to_json
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -19,10 +18,6 @@ _BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-s
 _RETRY_AFTER_SECONDS = 1
 _MAX_JSON_DEPTH = 64
 _MAX_JSON_MARKS = 4_000_000
-# Python offers these as charsets. No file is saved in them, and some take quadratic time.
-_NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape")
-# Clients split streams on these as well as on "\n".
-_LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
 @dataclass(frozen=True)
@@ -60,14 +55,6 @@ class Reply:
 
 
 NOTHING_YET = Reply(last=False)
-
-
-def to_json(value: object) -> str:
-    """Strict JSON on one line that can always be written as UTF-8."""
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    if text.isascii():
-        return text
-    return text.translate(_LINE_BREAKS).encode(errors="backslashreplace").decode()
 
 
 def frame(chunk: object, stream_type: str) -> str:
@@ -118,30 +105,6 @@ def decode_body(raw: RawRequest) -> object:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
     _check_depth(body)
     return body
-
-
-def check_charset(charset: str) -> None:
-    with suppress(LookupError, ValueError):
-        "".encode(charset), b"0".decode(charset, "ignore")
-        if codecs.lookup(charset).name not in _NOT_CHARSETS:
-            return
-    raise UnsupportedType(f"charset {quote(charset)} is not supported; use utf-8")
-
-
-def decode_text(body: bytes, charset: str | None = None) -> str:
-    # A byte-order mark outranks the header: editors add one, and senders rarely know.
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        charset = "utf-16"
-    elif body.startswith(codecs.BOM_UTF8) or not charset:
-        charset = "utf-8"
-    check_charset(charset)
-    try:
-        return body.decode(charset).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        raise BadRequest(
-            f"the body is not valid {charset} at byte {error.start}; "
-            "name its charset in Content-Type"
-        ) from None
 
 
 def _check_depth(body: object) -> None:

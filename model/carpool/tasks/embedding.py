@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, normalize
 from transformers import AutoModel
 
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import BadRequest, SetupError
+from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from carpool.batching.cost import CostModel
-from carpool.batching.one_pass import Item, ItemQueue
 from carpool.engine import PassReport
-from carpool.errors import CarpoolError, TooBig
-from carpool.hardware import is_out_of_memory
-from carpool.health import Fault
-from carpool.jobs import Job
-from carpool.protocol.wire import to_json
+from carpool.errors import CarpoolError, Fault, TooBig
+from carpool.jobs.encoding import to_json
+from carpool.jobs.job import Job
+from carpool.platform.devices import is_out_of_memory
+from carpool.scheduler.cost_model import CostModel
+from carpool.scheduler.one_pass import EncodedRow, RowQueue
 from carpool.settings import Settings
 from carpool.tasks.decoder_pool import DecoderPool
+from carpool.tasks.executors.choice import load_executor
 from carpool.tasks.task import Encoded, Task
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Work:
     job: Job
     encode: Callable[[], Encoded]
     encoded: Encoded | None = None
-    outputs: dict[Item, Any] = field(default_factory=dict)
+    outputs: dict[EncodedRow, Any] = field(default_factory=dict)
 
 
 class OnePassEngine:
@@ -48,17 +48,17 @@ class OnePassEngine:
                 "A %s model is not split, so tensor_parallel_degree is unused", settings.task
             )
         self._task = task
-        self.executor = executor = task.load_executor()
+        self.executor = executor = load_executor(task)
         self.max_rows = settings.max_batch_inputs or (256 if executor.on_gpu else 64)
         self.max_tokens = settings.max_batch_tokens or (16384 if executor.on_gpu else 1024)
         self._latency = (settings.max_latency_ms or DEFAULT_LATENCY_MS) / 1000
         self._cost = CostModel()
-        self._queue = ItemQueue()
+        self._queue = RowQueue()
         self._decoders = DecoderPool()
         self._replicas = ThreadPoolExecutor(executor.replicas, "replica")
         self._work: dict[Job, _Work] = {}
-        self._owners: dict[Item, _Work] = {}
-        self._retries: deque[list[Item]] = deque()
+        self._owners: dict[EncodedRow, _Work] = {}
+        self._retries: deque[list[EncodedRow]] = deque()
         self._ceilings_before = self.max_rows, self.max_tokens
         log.info("%s does %s, %s", settings.model_name, settings.task, executor.summary)
 
@@ -118,7 +118,7 @@ class OnePassEngine:
     def _enqueue(self, work: _Work, encoded: Encoded) -> None:
         work.encoded = encoded
         for item in encoded.items:
-            item.caller = work.job.caller
+            item.request_id = work.job.request_id
             self._owners[item] = work
             self._queue.add(item)
 
@@ -134,7 +134,7 @@ class OnePassEngine:
     def _token_budget(self) -> float:
         return min(self.max_tokens, self._cost.tokens_within(self._latency))
 
-    def _next_batch(self) -> list[Item]:
+    def _next_batch(self) -> list[EncodedRow]:
         while self._retries:
             if batch := [item for item in self._retries.popleft() if item in self._owners]:
                 return batch
@@ -148,7 +148,7 @@ class OnePassEngine:
         padding = self._cost.overhead_tokens if self.executor.may_pad else 0
         return self._queue.take(self.max_rows, self._token_budget(), padding)
 
-    def _run(self, batch: list[Item], replica: int) -> list[Any] | Exception:
+    def _run(self, batch: list[EncodedRow], replica: int) -> list[Any] | Exception:
         started = time.perf_counter()
         try:
             with torch.inference_mode():
@@ -159,7 +159,7 @@ class OnePassEngine:
             self._cost.observe(_padded_tokens(batch), time.perf_counter() - started)
         return outputs
 
-    def _deliver(self, batch: list[Item], outputs: list[Any], report: PassReport) -> None:
+    def _deliver(self, batch: list[EncodedRow], outputs: list[Any], report: PassReport) -> None:
         for item, output in zip(batch, outputs, strict=True):
             work = self._owners.get(item)
             if not work or not work.encoded:  # Another of its rows has failed.
@@ -177,7 +177,7 @@ class OnePassEngine:
             self.cancel(work.job)
             report.changed.append(work.job)
 
-    def _recover(self, batch: list[Item], error: Exception, report: PassReport) -> None:
+    def _recover(self, batch: list[EncodedRow], error: Exception, report: PassReport) -> None:
         """A failed pass is halved until the row at fault is alone."""
         half = len(batch) // 2
         if half:
@@ -204,7 +204,7 @@ class OnePassEngine:
         report.changed.append(job)
 
 
-def _padded_tokens(batch: list[Item]) -> int:
+def _padded_tokens(batch: list[EncodedRow]) -> int:
     return len(batch) * max(item.length for item in batch)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.pipelines import SUPPORTED_TASKS
 
 from carpool.errors import BadRequest, unknown
-from carpool.task_names import takes_audio
+from carpool.jobs.task_names import takes_audio
 from carpool.tasks.media import read_audio, read_image
 from carpool.tasks.pipelines import PipelineTask
 from carpool.tasks.task import Encoded

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from carpool.errors import BadRequest, TooBig, quote
-from carpool.protocol.instances import as_bytes
+from carpool.jobs.encoding import as_bytes
 from carpool.settings import Settings
 
 # Other formats have large or external decoders, such as Ghostscript.

@@ -4,24 +4,24 @@ import re
 from importlib import import_module
 from typing import Any
 
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError, unknown
+from carpool.jobs.task_names import EMBEDDING, GENERATED_TEXT_KEYS, GENERATION
+from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
-from carpool.task_names import EMBEDDING, GENERATED_TEXT_KEYS, GENERATION
 from carpool.tasks.task import Task
 
 # Imported on demand, since each brings its own libraries.
 _TASKS = {
-    "text-classification": "classification.TextClassification",
-    "token-classification": "entities.TokenClassification",
-    "question-answering": "answering.QuestionAnswering",
+    "text-classification": "text_classification.TextClassification",
+    "token-classification": "token_classification.TokenClassification",
+    "question-answering": "question_answering.QuestionAnswering",
     "zero-shot-classification": "zero_shot.ZeroShotClassification",
     "fill-mask": "fill_mask.FillMask",
     EMBEDDING: "embedding.Embedding",
     "reranking": "reranking.Reranking",
-    "image-classification": "images.ImageClassification",
-    "object-detection": "detection.ObjectDetection",
-    "automatic-speech-recognition": "speech.SpeechRecognition",
+    "image-classification": "image_classification.ImageClassification",
+    "object-detection": "object_detection.ObjectDetection",
+    "automatic-speech-recognition": "speech_recognition.SpeechRecognition",
 }
 _OTHER_NAMES = {
     "text2text-generation": GENERATION,

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from carpool.batching.one_pass import Item
-from carpool.batching.shapes import ShapeCosts
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import BadRequest
-from carpool.protocol.fields import Fields
+from carpool.jobs.fields import Fields
+from carpool.models.checkpoint import Checkpoint
+from carpool.scheduler.one_pass import EncodedRow
 from carpool.settings import Settings
 
 Options = TypeVar("Options", bound=Fields)
@@ -17,23 +16,9 @@ Options = TypeVar("Options", bound=Fields)
 
 @dataclass(frozen=True)
 class Encoded:
-    items: list[Item]
+    items: list[EncodedRow]
     finish: Callable[[list[Any]], object]
     """Takes each item's output, and returns the input's result as JSON values."""
-
-
-class Executor(Protocol):
-    on_gpu: bool
-    may_pad: bool
-    costs: ShapeCosts | None
-    """Set if only some shapes can run."""
-    replicas: int
-
-    @property
-    def summary(self) -> str: ...
-
-    def run(self, items: list[Item], replica: int) -> list[Any]:
-        """One forward pass, and each item's output."""
 
 
 class Task(ABC, Generic[Options]):
@@ -53,6 +38,3 @@ class Task(ABC, Generic[Options]):
 
     @abstractmethod
     def encode(self, item: object, options: Options) -> Encoded: ...
-
-    @abstractmethod
-    def load_executor(self) -> Executor: ...

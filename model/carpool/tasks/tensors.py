@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from carpool.batching.one_pass import Item
-from carpool.tasks.task import Executor, Options, Task
+from carpool.scheduler.one_pass import EncodedRow
+from carpool.tasks.task import Options, Task
 
 Outputs = tuple[Tensor, ...]
 """One row's outputs, in float32 on the CPU. Those with a place per token include the padding's."""
@@ -22,22 +22,15 @@ class TensorTask(Task[Options]):
     def input_names(self) -> list[str]: ...
 
     @abstractmethod
-    def collate(self, items: list[Item], width: int) -> list[Tensor]:
+    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
         """The model's inputs, in the order of their names."""
 
     @abstractmethod
-    def example(self, length: int) -> Item:
+    def example(self, length: int) -> EncodedRow:
         """Something to run at load, of this many tokens if it is text."""
 
     def limit_length(self, longest: int) -> None:
         """Called with the longest compiled length, or 0 if the shapes have none."""
 
-    def before_pass(self, model: Any, items: list[Item]) -> None:
+    def before_pass(self, model: Any, items: list[EncodedRow]) -> None:
         """A chance to adjust a model that is not compiled."""
-
-    def load_executor(self) -> Executor:
-        from carpool.tasks.running import compiled, eager
-
-        if self.settings.shapes or compiled.programs_in(self.checkpoint.location):
-            return compiled.FixedShapes(self)
-        return eager.load(self)

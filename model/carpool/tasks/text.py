@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from carpool.batching.one_pass import Item
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import BadRequest, SetupError, quote
-from carpool.protocol.fields import Fields
-from carpool.protocol.instances import as_bytes
-from carpool.protocol.wire import decode_text
+from carpool.jobs.encoding import as_bytes, decode_text
+from carpool.jobs.fields import Fields
+from carpool.models.checkpoint import Checkpoint
+from carpool.scheduler.one_pass import EncodedRow
 from carpool.settings import Settings
 from carpool.tasks.task import Options
 from carpool.tasks.tensors import TensorTask
@@ -64,7 +63,7 @@ class TextTask(TensorTask[Options]):
 
     def whole_item(
         self, text: str, pair: str | None, options: TextOptions, cut: str = "longest_first"
-    ) -> Item:
+    ) -> EncodedRow:
         """The text as one row. Truncation keeps its start."""
         encoding = self.tokenize(text, pair)
         may_cut = self.settings.truncate if options.truncate is None else options.truncate
@@ -83,7 +82,7 @@ class TextTask(TensorTask[Options]):
             )
         return item
 
-    def collate(self, items: list[Item], width: int) -> list[Tensor]:
+    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
         ids, mask, types = np.zeros((3, len(items), width), np.int64)
         ids.fill(self.pad_id)
         for row, item in enumerate(items):
@@ -92,7 +91,7 @@ class TextTask(TensorTask[Options]):
             types[row, : item.length] = own_types or 0
         return [torch.from_numpy(array) for array in (ids, mask, types)][: len(self.input_names)]
 
-    def before_pass(self, model: Any, items: list[Item]) -> None:
+    def before_pass(self, model: Any, items: list[EncodedRow]) -> None:
         """A decoder finds a row's end by its pad token, so it must not be one that ends a row."""
         if not self._has_pad_token:
             last_tokens = {item.features[0][-1] for item in items}
@@ -100,19 +99,19 @@ class TextTask(TensorTask[Options]):
                 self.pad_id = (self.pad_id + 1) % self.config.vocab_size
             model.config.pad_token_id = self.pad_id
 
-    def example(self, length: int) -> Item:
+    def example(self, length: int) -> EncodedRow:
         frame = self.tokenize("a")["input_ids"]
         ordinary = range(self.config.vocab_size // 4, self.config.vocab_size // 2)
         filling = random.Random(length).choices(ordinary, k=max(0, length - len(frame)))
         ids = [*frame[:1], *filling, *frame[1:]]
-        return Item((ids, None), len(ids))
+        return EncodedRow((ids, None), len(ids))
 
 
-def item_from(encoding: Any, positions: list[int] | None = None) -> Item:
+def item_from(encoding: Any, positions: list[int] | None = None) -> EncodedRow:
     ids, types = encoding["input_ids"], encoding.get("token_type_ids")
     if positions is not None:
         ids, types = [ids[n] for n in positions], types and [types[n] for n in positions]
-    return Item((ids, types), len(ids))
+    return EncodedRow((ids, types), len(ids))
 
 
 def windows(encoding: Any, part: int, limit: int, overlap: int) -> list[list[int]]:

@@ -4,8 +4,8 @@ import torch
 from pydantic import Field, field_validator
 from transformers import AutoModelForSequenceClassification
 
-from carpool.checkpoints.checkpoint import Checkpoint
 from carpool.errors import SetupError
+from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs

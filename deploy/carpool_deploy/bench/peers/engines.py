@@ -16,8 +16,8 @@ from typing import Any
 
 import urllib3
 
-from carpool.machine import cores
-from carpool.processes import die_with_parent
+from carpool.platform.child_processes import die_with_parent
+from carpool.platform.resources import cores
 from carpool_deploy.bench.workloads import Item
 
 Generate = Callable[[list[Item]], list[list[int]]]

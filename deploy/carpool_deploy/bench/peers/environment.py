@@ -8,7 +8,7 @@ import venv
 from pathlib import Path
 
 from carpool.errors import SetupError
-from carpool.machine import cache_folder
+from carpool.platform.cache import cache_folder
 
 # Installed without their dependencies, which leaves OpenVINO's telemetry out.
 PACKAGES = (

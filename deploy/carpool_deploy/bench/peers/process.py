@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carpool.errors import SetupError
-from carpool.processes import die_with_parent
+from carpool.platform.child_processes import die_with_parent
 from carpool_deploy.bench.workloads import Item
 
 

@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import torch
 
-from carpool.checkpoints.checkpoint import Checkpoint, locate
 from carpool.errors import SetupError
-from carpool.generation.runners.speedups.linears import rounding
-from carpool.machine import cores
+from carpool.layers.linear_methods import rounding
+from carpool.models.checkpoint import Checkpoint, locate
+from carpool.platform.resources import cores
 from carpool_deploy.bench.limits import Limits
 from carpool_deploy.bench.peers import environment
 from carpool_deploy.bench.peers.process import Peer

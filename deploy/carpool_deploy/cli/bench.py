@@ -1,0 +1,79 @@
+"""`carpool bench`."""
+
+import json
+import logging
+from typing import Annotated, Any
+
+import typer
+
+from carpool.errors import SetupError
+from carpool.platform import imports
+from carpool_deploy.cli.options import ModelOption, SetOption, overrides_from
+from carpool_deploy.terminal import set_up_logging
+
+
+def _instead(flag: str, subject: str) -> Any:
+    return typer.Option(f"--{flag}", help=f"Measure {subject} instead.")
+
+
+def bench(
+    model: ModelOption = None,
+    settings: SetOption = None,
+    workloads: Annotated[
+        list[str] | None,
+        typer.Option("--workload", metavar="NAME", help="The default is all five."),
+    ] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Runs of each; the median counts.")] = 3,
+    baselines: Annotated[bool, typer.Option(help="Run transformers beside Carpool.")] = True,
+    url: Annotated[
+        str | None, typer.Option(help="Measure this OpenAI-style server instead.")
+    ] = None,
+    rate: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="With --url: Poisson arrivals a second. Unset: all at once."),
+    ] = None,
+    peers: Annotated[bool, _instead("peers", "OpenVINO, CTranslate2 and llama.cpp")] = False,
+    speed_ups: Annotated[bool, _instead("speed-ups", "what each speed-up is worth")] = False,
+    quality: Annotated[bool, _instead("quality", "perplexity and agreement")] = False,
+    speculation: Annotated[bool, _instead("speculation", "speculation on real prompts")] = False,
+    overheads: Annotated[bool, _instead("overheads", "sampling, planning and starting")] = False,
+    memory: Annotated[bool, _instead("memory", "peak memory for 50 and 500 prompts")] = False,
+    bulk: Annotated[bool, _instead("bulk", "carpool run at 1x and 10x the rows")] = False,
+    classify: Annotated[bool, _instead("classify", "text classification")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure output tokens per second, beside transformers or over HTTP."""
+    from carpool_deploy.bench import report
+    from carpool_deploy.bench.workloads import choose
+
+    set_up_logging(logging.WARNING)
+    chosen = choose(workloads)
+    overrides = overrides_from(model, settings)
+    if url and settings:
+        raise SetupError("--set cannot change a running server; leave it out with --url")
+    if rate and (classify or not url):
+        raise SetupError("--rate is for generation, and needs --url")
+    flags = {"peers": peers, "speed_ups": speed_ups, "quality": quality, "speculation": speculation}
+    flags |= {"overheads": overheads, "memory": memory, "bulk": bulk}
+    wanted = [
+        kind for kind, is_set in (flags | {"classify": classify and not url}).items() if is_set
+    ]
+    if len(wanted) + bool(url) > 1:
+        raise SetupError("choose one kind of benchmark; only --classify goes with --url")
+    if url:
+        from carpool_deploy.bench import clients, over_http
+
+        figures = (
+            clients.measure(url, runs)
+            if classify
+            else over_http.measure(url, model, chosen, runs, rate)
+        )
+    else:
+        imports.preload()
+        from carpool_deploy.bench.kinds import measure
+
+        figures = measure(wanted[0] if wanted else None, overrides, chosen, runs, baselines)
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        report.show(figures)

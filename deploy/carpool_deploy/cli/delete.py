@@ -1,0 +1,14 @@
+"""`carpool delete`."""
+
+from carpool_deploy.cli.options import (
+    BucketOption,
+    NameArgument,
+    RegionOption,
+)
+
+
+def delete(name: NameArgument, region: RegionOption = None, bucket: BucketOption = None) -> None:
+    """Remove an endpoint and all that Carpool created for it."""
+    from carpool_deploy.sagemaker.delete import delete as delete_endpoint
+
+    delete_endpoint(name, region=region, bucket=bucket)

@@ -1,0 +1,31 @@
+"""`carpool logs`."""
+
+from itertools import chain
+from typing import Annotated
+
+import typer
+
+from carpool_deploy.cli.options import (
+    NameArgument,
+    RegionOption,
+)
+from carpool_deploy.terminal import say
+
+
+def logs(
+    name: NameArgument,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, max=10_000)] = 100,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    region: RegionOption = None,
+) -> None:
+    """Print an endpoint's last log lines."""
+    from carpool_deploy.aws.account import Account
+    from carpool_deploy.sagemaker.status import endpoint_log_lines
+    from carpool_deploy.sagemaker.status import follow as follow_log
+
+    account = Account(region)
+    more = follow_log(account, name) if follow else ()
+    if not (recent := endpoint_log_lines(account, name, lines)):
+        say(f"{name} has no log lines in {account.region} yet.")
+    for line in chain(recent, more):
+        print(line, flush=True)

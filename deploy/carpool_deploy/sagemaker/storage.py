@@ -1,0 +1,121 @@
+"""A deployment's files in S3. Each bundle has a folder named by its contents."""
+
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+from carpool.errors import SetupError, quote
+from carpool.platform.units import MIB
+from carpool_deploy.aws.account import Account, Json
+from carpool_deploy.bundles.contents import Contents, size_of
+from carpool_deploy.bundles.writing import open_source, write_archive
+from carpool_deploy.terminal import say
+
+_ARCHIVE = "model.tar.gz"
+_WORTH_COPYING_BYTES = 8 * MIB
+_MOST_PER_DELETE = 1000
+
+
+class Storage:
+    def __init__(
+        self, account: Account, name: str, bucket: str | None = None, kms_key: str | None = None
+    ) -> None:
+        self._account = account
+        self.bucket = (bucket or account.default_bucket).removeprefix("s3://").rstrip("/")
+        if "/" in self.bucket:
+            raise SetupError(f"--bucket takes only a bucket's name, not {quote(bucket)}")
+        self._prefix = f"carpool/{name}/"
+        self.url = f"s3://{self.bucket}/{self._prefix}"
+        # Apart from the bundles, because results are the user's and outlive the endpoint.
+        self.results_url = f"s3://{self.bucket}/carpool-results/{name}/"
+        self.encryption = (
+            {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        )
+
+    def url_of(self, contents: Contents, as_prefix: bool) -> str:
+        folder = f"s3://{self.bucket}/{self._folder(contents, as_prefix)}"
+        return folder if as_prefix else folder + _ARCHIVE
+
+    def put(self, contents: Contents, as_prefix: bool) -> None:
+        """Whatever is already there stays, so an interrupted upload goes on where it stopped."""
+        self._ensure_bucket()
+        folder, stored = self._folder(contents, as_prefix), self.keys()
+        if not as_prefix:
+            if folder + _ARCHIVE not in stored:
+                self._put_archive(contents, folder + _ARCHIVE)
+            return
+        missing = [name for name in contents.files if folder + name not in stored]
+        if missing:
+            say(f"Staging {len(missing)} files in s3://{self.bucket}/{folder}")
+        for name in missing:
+            source, metadata = contents.files[name], {"sha256": contents.digests[name]}
+            if size_of(source) >= _WORTH_COPYING_BYTES:
+                say(f"  {name} ({size_of(source) / MIB:,.0f} MiB)")
+                if twin := self._twin(name, metadata, stored):
+                    options = self.encryption | {"MetadataDirective": "REPLACE"}
+                    self._account.copy(
+                        self.bucket, twin, folder + name, Metadata=metadata, **options
+                    )
+                    continue
+            with open_source(source) as content:
+                key = folder + name
+                self._account.upload(
+                    content, self.bucket, key, Metadata=metadata, **self.encryption
+                )
+
+    def keys(self) -> set[str]:
+        request = {"Bucket": self.bucket, "Prefix": self._prefix}
+        return {
+            o["Key"] for o in self._account.listed("s3", "list_objects_v2", "Contents", **request)
+        }
+
+    def remove(self, keep_url: str | None = None) -> int:
+        """Returns how many objects it deleted."""
+        if self._head_bucket() is None:
+            return 0
+        urls = {key: f"s3://{self.bucket}/{key}" for key in self.keys()}
+        unused = [key for key in sorted(urls) if not (keep_url and urls[key].startswith(keep_url))]
+        remaining = iter(unused)
+        while batch := [{"Key": key} for key in islice(remaining, _MOST_PER_DELETE)]:
+            reply = self._account.call(
+                "s3", "delete_objects", Bucket=self.bucket, Delete={"Objects": batch}
+            )
+            for error in reply.get("Errors", []):
+                raise SetupError(f"cannot delete {urls[error['Key']]}: {error['Message']}")
+        return len(unused)
+
+    def _folder(self, contents: Contents, as_prefix: bool) -> str:
+        return f"{self._prefix}{contents.digest[:16]}{'-files' * as_prefix}/"
+
+    def _put_archive(self, contents: Contents, key: str) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_archive(contents, archive := Path(scratch, _ARCHIVE))
+            say(f"Uploading {size_of(archive) / MIB:,.1f} MiB to s3://{self.bucket}/{key}")
+            with archive.open("rb") as content:
+                self._account.upload(content, self.bucket, key, **self.encryption)
+
+    def _twin(self, name: str, metadata: dict[str, str], stored: set[str]) -> str | None:
+        """The same file in an earlier bundle, so that a new setting does not resend the weights."""
+        for key in sorted(key for key in stored if key.endswith(f"/{name}")):
+            head = self._account.call("s3", "head_object", Bucket=self.bucket, Key=key)
+            if head["Metadata"] == metadata:
+                return key
+        return None
+
+    def _head_bucket(self) -> Json | None:
+        # Anybody can register the default name first, and the bundle is code that will run.
+        is_default = self.bucket == self._account.default_bucket
+        owner = {"ExpectedBucketOwner": self._account.number} if is_default else {}
+        return self._account.find("s3", "head_bucket", Bucket=self.bucket, **owner)
+
+    def _ensure_bucket(self) -> None:
+        if self._head_bucket() is not None:
+            return
+        if self.bucket != self._account.default_bucket:
+            raise SetupError(f"there is no bucket {self.bucket}; create it, or leave out --bucket")
+        say(f"Creating the bucket {self.bucket}")
+        region = self._account.region
+        where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        self._account.call(
+            "s3", "create_bucket", Bucket=self.bucket, **({} if region == "us-east-1" else where)
+        )

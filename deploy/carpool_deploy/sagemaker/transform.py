@@ -1,0 +1,180 @@
+"""`carpool transform`: a data set through SageMaker Batch Transform, as one more runner."""
+
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from carpool.errors import BadRequest, CarpoolError, SetupError, TooBig
+from carpool.platform.units import MIB
+from carpool.protocol.wire import JSON_LINES
+from carpool_deploy.aws import contract, images
+from carpool_deploy.aws.account import Account, Json
+from carpool_deploy.aws.names import name_prefix
+from carpool_deploy.bulk.dataset import Dataset, InputRow
+from carpool_deploy.bulk.places import Location
+from carpool_deploy.bulk.runners import Answers
+from carpool_deploy.bundles.properties import PATIENCE_SECONDS
+from carpool_deploy.client.bodies import encode
+from carpool_deploy.planning.fit import has_gpus
+from carpool_deploy.sagemaker.create_requests import plan_model
+from carpool_deploy.sagemaker.deployment import Deployment
+from carpool_deploy.sagemaker.resources import MODEL, POLL_SECONDS, Resources
+from carpool_deploy.sagemaker.status import last_lines, say_last_lines
+from carpool_deploy.terminal import say
+
+# Payload size times concurrency may not pass 100.
+_PAYLOAD_BUDGET_MB = 100
+_LARGEST_RECORD_BYTES = 63 * MIB
+# A file is the unit of distribution, and also what one failed request loses.
+_SHARDS_PER_INSTANCE, _MOST_ROWS_PER_SHARD = 4, 50_000
+_RUNNING = ("InProgress", "Stopping")
+_LOG_GROUP = "/aws/sagemaker/TransformJobs"
+
+
+class Transform:
+    def __init__(self, account: Account, asked: Deployment) -> None:
+        self._account, self._asked = account, asked
+        self._resources = Resources(account, asked.name)
+        self._model = plan_model(account, asked, archive_only=True)  # Jobs take no S3 prefix.
+        contract.check("sagemaker", "create_transform_job", self._request("check", "s3://a/", 1))
+
+    def identity(self) -> object:
+        return self._model.contents.digest
+
+    def answers(self, dataset: Dataset, skip: int) -> Answers:
+        pairs = zip(dataset.asks(), self._lines(self.start(dataset), dataset), strict=True)
+        for ask, line in islice(pairs, skip, None):
+            yield ask.record, _result(ask, line)
+
+    def start(self, dataset: Dataset) -> str:
+        """Returns the job's folder once its outputs are whole. A job that runs is not repeated."""
+        work = [
+            self._model.request,
+            dataset.version,
+            asdict(dataset.reading),
+            self._asked.instances,
+        ]
+        digest = hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:8]
+        folder = f"{self._model.storage.url}jobs/{digest}/"
+        name, job = self._find_job(name_prefix(self._asked.name) + digest)
+        if not job:
+            self._model.storage.put(self._model.contents, as_prefix=False)
+            payload_mb = self._upload_shards(dataset, f"{folder}{name}/in/")
+            self._resources.ensure(MODEL, self._model.request)
+            say(f"Starting the transform job {name}")
+            request = self._request(name, f"{folder}{name}/", payload_mb)
+            self._account.call("sagemaker", "create_transform_job", **request)
+        self._await(name)
+        return f"{folder}{name}/"
+
+    def _find_job(self, stem: str) -> tuple[str, Json | None]:
+        """A job's name can never be used again, so each try has a number."""
+        for number in range(1, 1000):
+            job = self._describe(name := f"{stem}-{number}")
+            status = job and job["TransformJobStatus"]
+            outputs = job and Location(job["TransformOutput"]["S3OutputPath"])
+            if not job or status == "InProgress":
+                return name, job
+            if status == "Completed" and outputs and next(outputs.entries(), None):
+                return name, job
+        raise SetupError("this job has been tried too often; choose another --name")
+
+    def _describe(self, name: str) -> Json | None:
+        return self._account.find("sagemaker", "describe_transform_job", TransformJobName=name)
+
+    def _shard_rows(self, dataset: Dataset) -> int:
+        shards = _SHARDS_PER_INSTANCE * self._asked.instances
+        return min(_MOST_ROWS_PER_SHARD, math.ceil(dataset.count / shards))
+
+    def _upload_shards(self, dataset: Dataset, url: str) -> int:
+        """Returns the payload size that the largest record needs."""
+        asks, rows, largest = dataset.asks(), self._shard_rows(dataset), 0
+        say(f"Uploading {dataset.count:,} rows to {url}")
+        for number in range(math.ceil(dataset.count / rows)):
+            with tempfile.TemporaryFile() as shard:
+                for ask in islice(asks, rows):
+                    largest = max(largest, shard.write(_record(ask)[0] + b"\n"))
+                shard.seek(0)
+                place = Location(f"{url}{number:06}.jsonl")
+                self._account.upload(
+                    shard, place.bucket, place.key, **self._model.storage.encryption
+                )
+        return largest // MIB + 1
+
+    def _request(self, name: str, folder: str, payload_mb: int) -> Json:
+        asked = self._asked
+        resources: Json = {"InstanceType": asked.instance_type, "InstanceCount": asked.instances}
+        if has_gpus(asked.instance_type):
+            resources["TransformAmiVersion"] = images.TRANSFORM_AMI
+        source = {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": f"{folder}in/"}}
+        output = {"S3OutputPath": f"{folder}out/", "Accept": JSON_LINES, "AssembleWith": "Line"}
+        return {
+            "TransformJobName": name,
+            "ModelName": self._model.request["ModelName"],
+            # One record to a request and many requests at once: Carpool does the batching, and no
+            # request holds thousands of inputs under one timeout.
+            "BatchStrategy": "SingleRecord",
+            "MaxPayloadInMB": payload_mb,
+            "MaxConcurrentTransforms": _PAYLOAD_BUDGET_MB // payload_mb,
+            "ModelClientConfig": {
+                "InvocationsTimeoutInSeconds": PATIENCE_SECONDS,
+                "InvocationsMaxRetries": 1,
+            },
+            "TransformInput": {
+                "DataSource": source,
+                "ContentType": JSON_LINES,
+                "SplitType": "Line",
+            },
+            "TransformOutput": output | ({"KmsKeyId": asked.kms_key} if asked.kms_key else {}),
+            "TransformResources": resources,
+            "Tags": asked.aws_tags,
+        }
+
+    def _await(self, name: str) -> None:
+        say(f"Waiting for {name}. It goes on, and is billed, if you interrupt this.")
+        while (job := self._describe(name) or {}).get("TransformJobStatus") in _RUNNING:
+            self._account.pause(POLL_SECONDS)
+        if (status := job.get("TransformJobStatus")) != "Completed":
+            lines = last_lines(self._account, _LOG_GROUP, 30, logStreamNamePrefix=f"{name}/")
+            say_last_lines(lines)
+            raise SetupError(
+                f"the job {name} is {status}: {job.get('FailureReason', 'no reason was given')}; "
+                f"carpool delete {self._asked.name} removes its files"
+            )
+
+    def _lines(self, folder: str, dataset: Dataset) -> Iterator[bytes]:
+        """Results match by position, so a shard is counted before any of it is believed."""
+        rows = self._shard_rows(dataset)
+        for number, start in enumerate(range(0, dataset.count, rows)):
+            place = Location(f"{folder}out/{number:06}.jsonl.out")
+            expected = min(rows, dataset.count - start)
+            with place.open() as file:
+                if (found := sum(bool(line.strip()) for line in file)) != expected:
+                    raise SetupError(f"{place} has {found} results for {expected} inputs")
+                file.seek(0)
+                yield from filter(bytes.strip, file)
+
+
+def _record(ask: InputRow) -> tuple[bytes, CarpoolError | None]:
+    """A list of one, so that any input means what it does in `carpool run`."""
+    try:
+        if ask.error:
+            raise ask.error
+        line = encode({"inputs": [ask.input], "parameters": ask.parameters})
+        if len(line) > _LARGEST_RECORD_BYTES:
+            raise TooBig("the record is too large for Batch Transform")
+    except (BadRequest, TooBig) as error:
+        return b"{}", error  # It keeps its line, and the server refuses it at once.
+    return line, None
+
+
+def _result(ask: InputRow, line: bytes) -> Any:
+    if error := _record(ask)[1]:
+        return error.as_json()
+    result = json.loads(line)
+    return result[0] if isinstance(result, list) else result

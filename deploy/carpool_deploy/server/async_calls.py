@@ -1,0 +1,147 @@
+"""`invoke_endpoint_async` on the local port, with just enough of S3 to hold inputs and replies."""
+
+import asyncio
+import uuid
+from contextlib import aclosing
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from carpool.errors import BadRequest, CarpoolError, Overloaded, Unavailable
+from carpool.jobs.encoding import to_json
+from carpool.platform.units import MIB
+from carpool.protocol.wire import RawRequest
+from carpool_deploy.aws.account import Account
+from carpool_deploy.client.queued import INLINE_BYTES, LOCAL_BUCKET
+from carpool_deploy.server.backend import Backend
+from carpool_deploy.server.uploads import read_body
+
+_HEADER = "X-Amzn-SageMaker-"
+_KEPT_BYTES = 512 * MIB
+_BYTES_PER_ENTRY = 4096  # So that empty entries are bounded too
+_RUNNING = 32
+_RETRY_SECONDS = 1
+_NO_SUCH_KEY = "<Error><Code>NoSuchKey</Code><Message>Not there yet.</Message></Error>"
+
+
+class AsyncCalls:
+    """Replies stay in memory, under the bucket `carpool-local`, unless a real bucket is named."""
+
+    def __init__(self, backend: Backend, bucket: str | None) -> None:
+        self._backend = backend
+        self._bucket = bucket or LOCAL_BUCKET
+        self._account = Account() if bucket else None
+        self._objects: dict[str, bytes] = {}
+        self._kept_bytes = 0
+        self._open: dict[asyncio.Task[None], int] = {}
+        self._seats = asyncio.Semaphore(_RUNNING)
+        self.routes = [
+            Route("/endpoints/{name}/async-invocations", self._invoke, methods=["POST"]),
+            Route(f"/{LOCAL_BUCKET}/{{key:path}}", self._object, methods=["GET", "PUT"]),
+        ]
+
+    async def _invoke(self, request: Request) -> Response:
+        headers = request.headers
+        try:
+            for option in ("Filename", "S3OutputPathExtension"):
+                if _HEADER + option in headers:
+                    raise BadRequest(f"{option} is not supported: the local port names its replies")
+            body = await self._payload(
+                await read_body(request, self._backend.settings),
+                headers.get(f"{_HEADER}InputLocation"),
+            )
+            if sum(self._open.values()) + len(body) > _KEPT_BYTES:
+                raise Overloaded("the asynchronous queue is full; retry")
+        except CarpoolError as error:
+            status, kind = (
+                (429, "ThrottlingException") if error.code == 429 else (400, "ValidationError")
+            )
+            return JSONResponse({"Message": str(error)}, status, {"x-amzn-ErrorType": kind})
+        raw = RawRequest(
+            body, headers.get(f"{_HEADER}Content-Type"), headers.get(f"{_HEADER}Accept")
+        )
+        name = str(uuid.uuid4())
+        output, failure = f"outputs/{name}.out", f"failures/{name}-error.out"
+        task = asyncio.create_task(self._run(raw, output, failure))
+        self._open[task] = len(body) + _BYTES_PER_ENTRY
+        task.add_done_callback(self._open.pop)
+        locations = {
+            f"{_HEADER}OutputLocation": f"s3://{self._bucket}/{output}",
+            f"{_HEADER}FailureLocation": f"s3://{self._bucket}/{failure}",
+        }
+        return JSONResponse(
+            {"InferenceId": headers.get(f"{_HEADER}Inference-Id", name)}, 202, locations
+        )
+
+    async def _payload(self, inline: bytes, location: str | None) -> bytes:
+        if bool(inline) == bool(location):
+            raise BadRequest("give exactly one of Body and InputLocation")
+        if not location:
+            if len(inline) > INLINE_BYTES:
+                raise BadRequest(f"Body is over {INLINE_BYTES} bytes; use InputLocation")
+            return inline
+        bucket, _, key = location.removeprefix("s3://").partition("/")
+        if bucket == LOCAL_BUCKET and key in self._objects:
+            return self._objects[key]
+        # A request must not be able to aim this server's credentials at any other bucket.
+        if not self._account or bucket != self._bucket:
+            raise BadRequest(f"InputLocation must name an object in s3://{self._bucket}/")
+        return await asyncio.to_thread(self._download, self._account, key)
+
+    def _download(self, account: Account, key: str) -> bytes:
+        found = account.call("s3", "get_object", Bucket=self._bucket, Key=key)
+        if found["ContentLength"] > (limit := self._backend.settings.max_body_mb) * MIB:
+            raise BadRequest(f"the input is over {limit} MiB (max_body_mb)")
+        return bytes(found["Body"].read())
+
+    async def _run(self, raw: RawRequest, output: str, failure: str) -> None:
+        async with self._seats:
+            status, body = await self._answer(raw)
+            while status == Overloaded.code:
+                await asyncio.sleep(_RETRY_SECONDS)
+                status, body = await self._answer(raw)
+        key = output if status == 200 else failure
+        if account := self._account:
+            put = {"Bucket": self._bucket, "Key": key, "Body": body}
+            await asyncio.to_thread(account.call, "s3", "put_object", **put)
+        else:
+            self._keep(key, body)
+
+    async def _answer(self, raw: RawRequest) -> tuple[int, bytes]:
+        while not await self._is_ready():
+            await asyncio.sleep(_RETRY_SECONDS)
+        try:
+            async with aclosing(self._backend.invoke(raw)) as reply:
+                parts = [part async for part in reply]
+        except CarpoolError as error:
+            return error.code, to_json(error.as_json()).encode()
+        return parts[0].status, b"".join(part.body for part in parts)
+
+    async def _is_ready(self) -> bool:
+        try:
+            return not await self._backend.status("fault")
+        except Unavailable:
+            return False
+
+    async def _object(self, request: Request) -> Response:
+        key = request.path_params["key"]
+        if request.method == "PUT":
+            if not key.startswith("inputs/"):
+                raise BadRequest("only keys under inputs/ can be written")
+            self._keep(key, await read_body(request, self._backend.settings))
+            return Response()
+        if key not in self._objects:
+            return Response(_NO_SUCH_KEY, 404, media_type="application/xml")
+        return Response(self._objects[key], media_type="application/octet-stream")
+
+    def _keep(self, key: str, body: bytes) -> None:
+        self._forget(key)
+        self._objects[key] = body
+        self._kept_bytes += len(body) + _BYTES_PER_ENTRY
+        while self._kept_bytes > _KEPT_BYTES and len(self._objects) > 1:
+            self._forget(next(iter(self._objects)))
+
+    def _forget(self, key: str) -> None:
+        if key in self._objects:
+            self._kept_bytes -= len(self._objects.pop(key)) + _BYTES_PER_ENTRY

@@ -1,0 +1,101 @@
+"""A thin gateway in front of DJL Serving. It passes on inference calls and nothing else."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from carpool.errors import Unavailable
+from carpool.protocol.wire import JSON, RawRequest, read_content_type
+from carpool.service import gateway_secret, status
+from carpool.settings import Settings
+from carpool_deploy.bundles.bundle import Bundle
+from carpool_deploy.server.backend import Part, Parts
+from carpool_deploy.server.djl_process import DjlProcess
+
+_POLL_SECONDS = 0.1
+_PASSED_BACK = ("Content-Type", "Retry-After")
+
+
+class DjlGateway:
+    """Needs only the address, so it can stand in front of any DJL Serving."""
+
+    streams_uploads = False
+
+    def __init__(self, settings: Settings, url: str | None = None) -> None:
+        self.settings = settings
+        self._url = url
+        self._session: aiohttp.ClientSession | None = None
+        self._secret = secrets.token_hex()
+
+    def check_room(self) -> None:
+        """Only the worker knows how many inputs it holds."""
+
+    async def invoke(self, raw: RawRequest) -> Parts:
+        read_content_type(raw.content_type)  # Java would take a form apart before Python saw it.
+        headers = {"Content-Type": raw.content_type or JSON, "Accept": raw.accept or "*/*"}
+        try:
+            async with self._client().post("/invocations", data=raw.body, headers=headers) as reply:
+                kept = {name: reply.headers[name] for name in _PASSED_BACK if name in reply.headers}
+                if reply.status == 200 and reply.content_length is None:
+                    async for piece in reply.content.iter_any():
+                        yield Part(reply.status, kept, piece, last=False)
+                yield Part(reply.status, kept, await reply.read(), last=True)
+        except aiohttp.ClientError as error:
+            raise Unavailable(f"DJL Serving did not answer ({type(error).__name__})") from None
+
+    async def disconnect(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _client(self) -> aiohttp.ClientSession:
+        if not self._url:
+            raise Unavailable("the model is still loading")
+        if not self._session:
+            self._session = aiohttp.ClientSession(
+                self._url,
+                headers={gateway_secret.SECRET_HEADER: self._secret},
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=aiohttp.ClientTimeout(total=None),
+            )
+        return self._session
+
+
+class DjlBackend(DjlGateway):
+    def __init__(self, settings: Settings, bundle: Bundle, mode: str | None) -> None:
+        super().__init__(settings)
+        self._djl = DjlProcess(bundle, settings, mode)
+        self.name = f"DJL, {self._djl.mode} mode"
+
+    def start(self) -> None:
+        self._djl.start(self._secret)
+        address = urlsplit(self._djl.url)
+        while not self._url:  # DJL opens its port once the model has loaded.
+            self._djl.check_alive()
+            time.sleep(_POLL_SECONDS)
+            with socket.socket() as probe:
+                if probe.connect_ex((address.hostname, address.port)) == 0:
+                    self._url = self._djl.url
+        self._djl.watch_workers()
+
+    def run(self, keep_going: Callable[[], bool]) -> None:
+        while keep_going():
+            self._djl.check_alive()
+            time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        self._djl.stop()
+
+    async def status(self, topic: str, after: int = 0) -> Any:
+        try:
+            async with self._client().get("/ping") as ping:
+                if topic == "fault" and ping.status != 200:
+                    return f"DJL Serving answers /ping with {ping.status}"
+            return await asyncio.to_thread(status.ask, self._djl.status_socket, topic, after)
+        except (aiohttp.ClientError, OSError, ValueError):
+            raise Unavailable("the DJL worker does not answer") from None

@@ -1,0 +1,134 @@
+"""The service in this process: the main thread steps it, and the HTTP thread feeds it."""
+
+import asyncio
+import queue
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from carpool.errors import SetupError, Unavailable
+from carpool.platform import imports
+from carpool.protocol.request import AnyRequest
+from carpool.protocol.wire import RawRequest, Reply
+from carpool.service import status
+from carpool.service.service import Service
+from carpool.settings import Settings
+from carpool_deploy.server.backend import Part, Parts
+
+_IDLE_POLL_SECONDS = 0.1
+_UPLOAD_POLL_SECONDS = 0.002
+
+
+@dataclass(eq=False)
+class _Exchange:
+    raw: RawRequest
+    replies: asyncio.Queue[Reply] = field(default_factory=asyncio.Queue)
+    request: AnyRequest | None = None
+
+
+class EmbeddedBackend:
+    name = "embedded"
+    streams_uploads = True
+
+    def __init__(self, settings: Settings, bundle: Path) -> None:
+        self.settings = settings
+        self._bundle = bundle
+        self._service: Service | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # An exchange is put here when it arrives, and again if its caller leaves.
+        self._inbox: queue.SimpleQueue[_Exchange] = queue.SimpleQueue()
+        self._open: dict[int, _Exchange] = {}
+        self._stuck_at = float("inf")
+
+    def start(self) -> None:
+        imports.preload()
+        self._service = Service.load(self.settings, self._bundle)
+
+    def run(self, keep_going: Callable[[], bool]) -> None:
+        service = self._ready()
+        while keep_going():
+            self._stuck_at = time.monotonic() + self.settings.predict_timeout
+            self._send(self._take_arrivals(service))
+            data_sets = {data_set.request_id for data_set in service.data_sets}
+            self._send({job.request_id for job in service.step()} | data_sets)
+            if (fault := service.engine.fault) and fault.is_final and not service.busy:
+                raise SetupError(fault.reason)
+
+    def close(self) -> None:
+        if self._service:
+            self._service.close()
+
+    def check_room(self) -> None:
+        self._ready().check_room(self._inbox.qsize())
+
+    async def invoke(self, raw: RawRequest) -> Parts:
+        self._ready()
+        self._loop = asyncio.get_running_loop()
+        exchange = _Exchange(raw)
+        self._inbox.put(exchange)
+        last = False
+        try:
+            while not last:
+                reply = await exchange.replies.get()
+                last = reply.last
+                yield Part.of(reply)
+        finally:
+            if not last:
+                self._inbox.put(exchange)
+
+    async def status(self, topic: str, after: int = 0) -> Any:
+        if topic == "fault" and time.monotonic() > self._stuck_at:
+            return f"a pass has run for over {self.settings.predict_timeout} s (predict_timeout)"
+        return status.read(self._ready(), topic, after)
+
+    async def disconnect(self) -> None:
+        self._loop = None
+
+    def _ready(self) -> Service:
+        if not self._service:
+            raise Unavailable("the model is still loading")
+        return self._service
+
+    def _take_arrivals(self, service: Service) -> set[int]:
+        """Returns the new callers, since some may already have their answer: a refusal."""
+        exchanges = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        if not exchanges and not service.has_work:
+            patience = _UPLOAD_POLL_SECONDS if service.data_sets else _IDLE_POLL_SECONDS
+            with suppress(queue.Empty):
+                exchanges.append(self._inbox.get(timeout=patience))
+        request_ids = set()
+        for exchange in exchanges:
+            if exchange.request:
+                self._drop(exchange.request)
+                continue
+            exchange.request = request = service.parse(exchange.raw)
+            service.submit(request.jobs)
+            self._open[request.request_id] = exchange
+            request_ids.add(request.request_id)
+        return request_ids
+
+    def _send(self, request_ids: set[int]) -> None:
+        outgoing = []
+        for request_id in sorted(request_ids & self._open.keys()):
+            exchange = self._open[request_id]
+            assert exchange.request
+            reply = exchange.request.reply(exchange.request.jobs)
+            if reply.body or reply.last:
+                outgoing.append((exchange, reply))
+            if reply.last:
+                self._drop(exchange.request)
+        if outgoing and self._loop:  # One wake-up of the HTTP thread per step, not per caller.
+            with suppress(RuntimeError):  # The loop has just closed.
+                self._loop.call_soon_threadsafe(_deliver, outgoing)
+
+    def _drop(self, request: AnyRequest) -> None:
+        self._open.pop(request.request_id, None)
+        self._ready().drop(request)
+
+
+def _deliver(outgoing: list[tuple[_Exchange, Reply]]) -> None:
+    for exchange, reply in outgoing:
+        exchange.replies.put_nowait(reply)

@@ -1,0 +1,147 @@
+"""Opens the local port, runs a backend behind it, and shuts both down on a signal."""
+
+import asyncio
+import logging
+import selectors
+import signal
+import socket
+import threading
+import time
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from carpool.errors import SetupError
+from carpool_deploy.api_key import VARIABLE
+from carpool_deploy.server.access import Access, is_local
+from carpool_deploy.server.backend import Backend
+from carpool_deploy.server.connection import Connection
+from carpool_deploy.server.door import Door
+from carpool_deploy.server.routes import build_app
+
+log = logging.getLogger(__name__)
+
+# SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30 s. A person wants it sooner.
+_DRAIN_SECONDS = {signal.SIGTERM: 25, signal.SIGHUP: 1, signal.SIGINT: 1}
+_KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 4096
+_GATHER_SECONDS = 0.025
+
+
+def serve(
+    backend: Backend, host: str, port: int, key: str | None, async_bucket: str | None
+) -> None:
+    listener = _listen(host, port)
+    address = listener.getsockname()[0]
+    warn_if_open(address, key)
+    door = Door(backend)
+    http = _Http(Access(build_app(door, async_bucket), key, is_local(address)), door, listener)
+    is_loading = True
+
+    def stop(number: int, frame: object) -> None:
+        is_first = not http.is_stopping
+        http.stop(_DRAIN_SECONDS[signal.Signals(number)] if is_first else 0)
+        if is_loading and is_first:
+            raise KeyboardInterrupt
+
+    for number in _DRAIN_SECONDS:
+        signal.signal(number, stop)
+    http.start()  # Until the model has loaded, every route answers 503.
+    with closing(backend):
+        try:
+            backend.start()
+            is_loading = False
+            shown = f"[{host}]" if ":" in host else host
+            url = f"http://{shown}:{listener.getsockname()[1]}"
+            log.info("Serving %s (%s) at %s", backend.settings.model_name, backend.name, url)
+            backend.run(keep_going=http.is_alive)
+        finally:
+            is_loading = False
+            http.stop(0)
+            http.join()
+
+
+def warn_if_open(address: str, key: str | None) -> None:
+    if not key and not is_local(address):
+        log.warning("Anyone who can reach %s may use this server; set %s", address, VARIABLE)
+
+
+class _Http(threading.Thread):
+    def __init__(self, app: ASGIApp, door: Door, listener: socket.socket) -> None:
+        super().__init__(name="http", daemon=True)
+        connection: Any = partial(Connection, patience=door.backend.settings.client_timeout)
+        config = uvicorn.Config(
+            app,
+            http=connection,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
+        self._server, self._door, self._listener = uvicorn.Server(config), door, listener
+        self._loop = asyncio.SelectorEventLoop(_Gathering(door))
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._server.should_exit
+
+    def run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._server.serve([self._listener]))
+            runner.run(self._door.backend.disconnect())
+
+    def stop(self, drain_seconds: int) -> None:
+        """Requests that are still open after that get an error, and a moment to be sent it."""
+        self._server.should_exit = True
+        with suppress(RuntimeError):  # The loop has already closed.
+            self._loop.call_soon_threadsafe(self._drain, drain_seconds)
+
+    def _drain(self, seconds: int) -> None:
+        self._door.close_in(seconds)
+        self._loop.call_later(seconds + 1, self._hang_up)
+
+    def _hang_up(self) -> None:
+        self._server.force_exit = True
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+
+
+class _Gathering(selectors.DefaultSelector):
+    """Under overload, lets arrivals gather for a moment before it looks at them.
+
+    Each wake-up takes a core and the interpreter's lock from the model, and finds the caches cold.
+    """
+
+    def __init__(self, door: Door) -> None:
+        super().__init__()
+        self._door = door
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if self._door.is_crowded and timeout != 0:
+            self._door.is_crowded, timeout = False, 0
+            time.sleep(_GATHER_SECONDS)
+        return super().select(timeout)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
+        ) from None
+    # Connections inherit this. Without it, each small write waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn logs a traceback for each request that a shutdown cuts off."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

@@ -1,0 +1,75 @@
+"""SageMaker Runtime's side of the wire, so that an unmodified boto3 can call the local port."""
+
+import struct
+import zlib
+from contextlib import aclosing
+
+from carpool.jobs.encoding import to_json
+from carpool.protocol.wire import JSON, Reply
+from carpool_deploy.server.backend import Part, Parts
+
+_VARIANT = {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
+_LONGEST_ORIGINAL_MESSAGE = 2048
+_STRING_HEADER = 7
+
+
+async def invoke_endpoint(parts: Parts) -> Parts:
+    async with aclosing(parts):
+        head = await anext(parts)
+        body = head.body + b"".join([part.body async for part in parts])
+    if head.status >= 400:
+        yield _model_error(head.status, body)
+    else:
+        yield Part(200, head.headers | _VARIANT, body, last=True)
+
+
+async def invoke_endpoint_with_response_stream(parts: Parts) -> Parts:
+    async with aclosing(parts):
+        head = await anext(parts)
+        if head.status >= 400:
+            yield _model_error(head.status, head.body)
+            return
+        headers = {
+            "Content-Type": "application/vnd.amazon.eventstream",
+            "X-Amzn-SageMaker-Content-Type": head.headers.get("Content-Type", JSON),
+            **_VARIANT,
+        }
+        # Never the last part: boto3 reads events as they come only from a chunked reply.
+        yield Part(200, headers, payload_event(head.body), last=False)
+        async for part in parts:
+            if part.body:
+                yield Part(200, headers, payload_event(part.body), last=False)
+        yield Part(200, headers, b"", last=True)
+
+
+def payload_event(payload: bytes) -> bytes:
+    headers = {
+        ":event-type": "PayloadPart",
+        ":content-type": "application/octet-stream",
+        ":message-type": "event",
+    }
+    encoded = b"".join(
+        struct.pack(
+            f">B{len(name)}sBH{len(value)}s",
+            *(len(name), name.encode(), _STRING_HEADER, len(value), value.encode()),
+        )
+        for name, value in headers.items()
+    )
+    prelude = struct.pack(">II", 16 + len(encoded) + len(payload), len(encoded))
+    return _with_checksum(_with_checksum(prelude) + encoded + payload)
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + struct.pack(">I", zlib.crc32(data))
+
+
+def _model_error(status: int, body: bytes) -> Part:
+    original = body.decode(errors="replace")[:_LONGEST_ORIGINAL_MESSAGE]
+    side = "client" if status < 500 else "server"
+    error = {
+        "Message": f'Received {side} error ({status}) from primary with message "{original}".',
+        "OriginalStatusCode": status,
+        "OriginalMessage": original,
+    }
+    headers = Reply().headers | {"x-amzn-ErrorType": "ModelError"}
+    return Part(424, headers, to_json(error).encode(), last=True)

@@ -1,0 +1,1 @@
+"""Paged attention: one interface, its back ends, and the KV cache."""

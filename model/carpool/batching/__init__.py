@@ -1,1 +1,0 @@
-"""Who runs when, and in which memory. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Finding a model's files and loading them."""

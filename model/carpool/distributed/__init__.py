@@ -1,0 +1,1 @@
+"""Tensor parallelism with DeepSpeed. The serving process schedules, and its ranks compute."""

@@ -1,0 +1,173 @@
+"""A runner whose passes happen in child processes, which it watches and restarts."""
+
+import logging
+import tempfile
+import threading
+import uuid
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from carpool.distributed.launcher import RankProcesses, RanksBroken
+from carpool.distributed.messages import Heartbeat, LoadShard, RunPlan
+from carpool.errors import Fault, SetupError
+from carpool.models.architecture import auto_class
+from carpool.models.checkpoint import Checkpoint
+from carpool.plans.forward import Plan
+from carpool.plans.sampling import SampledTokens, SamplingMetadata
+from carpool.platform import resources
+from carpool.platform.devices import choose_device, choose_dtype
+from carpool.platform.units import MIB
+from carpool.runner.base import RunnerInfo, RunnerLost
+from carpool.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ROLL_CALL_SECONDS = 2
+
+
+class RankGroup:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, max_length: int, degree: int
+    ) -> None:
+        self.fault: Fault | None = None
+        self.restarts = 0
+        self._folder = tempfile.TemporaryDirectory(prefix="carpool-ranks-")
+        if checkpoint.adapter:
+            checkpoint = _merged_copy(checkpoint, settings, Path(self._folder.name) / "merged")
+        self._load = LoadShard(checkpoint, settings, max_length, 0, degree, "")
+        self._timeout = settings.rank_timeout
+        self._ranks: RankProcesses | None = None
+        self._talking = threading.Lock()
+        self._wake = threading.Event()
+        self._is_closed = False
+        started: Future[RunnerInfo] = Future()
+        # Ranks die with the thread that starts them, so one thread does that for good.
+        self._keeper = threading.Thread(
+            target=self._keep, args=[started], name="ranks", daemon=True
+        )
+        self._keeper.start()
+        try:
+            self.info = started.result()
+        except BaseException:
+            self.close()
+            raise
+        shares = ", ".join(f"{size / MIB:.0f}" for size in self.info.weight_bytes)
+        log.info("The ranks hold %s MiB of weights", shares)
+
+    def run(self, plan: Plan, draws: list[SamplingMetadata]) -> list[SampledTokens]:
+        # One rank samples, so that there is one answer for all to go on from.
+        messages = [RunPlan(plan, draws), *[RunPlan(plan, [])] * (self._load.degree - 1)]
+        answers = self._exchange(messages)
+        if failure := _first_failure(answers):
+            self._roll_call()  # All have answered, but some may have skipped a collective.
+            raise failure
+        picks: list[SampledTokens] = answers[0]
+        return picks
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.fault = Fault("the model has been closed", is_final=True)
+        self._wake.set()
+        if self._ranks:
+            self._ranks.kill()
+        self._keeper.join()
+        self._folder.cleanup()
+
+    def _exchange(self, messages: list[RunPlan] | list[Heartbeat]) -> list[Any]:
+        with self._talking:
+            if self.fault or not self._ranks:
+                raise RunnerLost(self.fault.reason if self.fault else "the ranks are not running")
+            try:
+                return self._ranks.exchange(messages, self._timeout)
+            except RanksBroken as broken:
+                raise self._lose(str(broken)) from broken.__cause__
+            except BaseException:  # Answers that nobody read would be taken for the next ones.
+                self._lose("a pass was interrupted")
+                raise
+
+    def _roll_call(self) -> None:
+        if failure := _first_failure(self._exchange([Heartbeat()] * self._load.degree)):
+            raise self._lose("the ranks are out of step") from failure
+
+    def _lose(self, reason: str) -> RunnerLost:
+        if not self.fault:
+            log.error("Restarting the ranks: %s", reason)
+            self.restarts += 1
+            self.fault = Fault(f"{reason}; the ranks are restarting")
+            self._wake.set()
+        return RunnerLost(self.fault.reason)
+
+    def _keep(self, started: Future[RunnerInfo]) -> None:
+        try:
+            info = self._launch()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(info)
+        while not self._is_closed:
+            try:
+                if not self._wake.wait(_ROLL_CALL_SECONDS):
+                    self._roll_call()
+                elif not self._is_closed:
+                    self._restart(info)
+            except RunnerLost:
+                continue
+            except Exception as error:
+                if not self._is_closed:
+                    log.error("The ranks could not be restarted: %s", error)
+                    self.fault = Fault("the ranks could not be restarted", is_final=True)
+                return
+
+    def _restart(self, info: RunnerInfo) -> None:
+        self._wake.clear()
+        # The scheduler goes on with the pool that it knows.
+        size = (info.kv_tokens + 1) * info.kv_bytes_per_token / MIB
+        self._load = replace(self._load, settings=replace(self._load.settings, kv_cache_mb=size))
+        self._launch()
+        if not self._is_closed:
+            self.fault = None
+            log.info("The ranks are running again")
+
+    def _launch(self) -> RunnerInfo:
+        if self._ranks:
+            self._ranks.kill()
+        load = replace(self._load, rendezvous=f"{self._folder.name}/{uuid.uuid4().hex}")
+        threads = max(1, (load.settings.threads or resources.cores()) // load.degree)
+        self._ranks = ranks = RankProcesses(load.degree, threads, self._timeout)
+        try:
+            if self._is_closed:
+                raise SetupError("the model has been closed")
+            answers = ranks.exchange([replace(load, rank=n) for n in range(load.degree)], None)
+            if failure := _first_failure(answers):
+                raise failure
+        except RanksBroken as broken:
+            ranks.kill()
+            raise broken.__cause__ or SetupError(f"{broken} while loading; see the log") from None
+        except BaseException:
+            ranks.kill()
+            raise
+        return _combine(answers)
+
+
+def _first_failure(answers: list[object]) -> BaseException | None:
+    return next((answer for answer in answers if isinstance(answer, BaseException)), None)
+
+
+def _combine(ranks: list[RunnerInfo]) -> RunnerInfo:
+    return replace(
+        ranks[0],
+        kv_tokens=min(rank.kv_tokens for rank in ranks),
+        resident_tokens=min(rank.resident_tokens for rank in ranks),
+        kv_bytes_per_token=max(rank.kv_bytes_per_token for rank in ranks),
+        weight_bytes=tuple(rank.weight_bytes[0] for rank in ranks),
+    )
+
+
+def _merged_copy(checkpoint: Checkpoint, settings: Settings, folder: Path) -> Checkpoint:
+    """Merging needs whole weights, so it is done once and not on every rank."""
+    config = checkpoint.config()
+    dtype = choose_dtype(settings, choose_device(settings), config)
+    checkpoint.model(auto_class(config), dtype=dtype).save_pretrained(folder)
+    return Checkpoint(str(folder), replace(settings, revision=None))

@@ -1,0 +1,110 @@
+"""Gives one rank its share of a model, with DeepSpeed's AutoTP deciding what is split where."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from carpool.distributed import parallel_layers
+from carpool.distributed.messages import LoadShard
+from carpool.errors import SetupError
+from carpool.models import architecture
+from carpool.platform.devices import choose_dtype
+from carpool.runner.self_check import SelfCheck
+
+# The ranks together may hold this many times the blocks' weights, for norms and routers.
+_MOST_COPIES = 1.2
+
+
+def load_shard(load: LoadShard, device: torch.device) -> tuple[Any, SelfCheck]:
+    config = load.checkpoint.config()
+    dtype = choose_dtype(load.settings, device, config)
+    # In their stored dtype, weights stay mapped from the file, and all ranks share those pages.
+    model = load.checkpoint.model(
+        architecture.auto_class(config), dtype="auto", **architecture.attention_options(config)
+    )
+    _renew_buffers(model, architecture.skeleton(config, dtype, load.settings), device)
+    whole = _block_weights(model)
+
+    with _one_block_at_a_time(model, device, dtype):
+        checks = [None if load.rank else SelfCheck(model, device, dtype)]
+    dist.broadcast_object_list(checks)
+    assert checks[0]
+
+    parallel_layers.split_experts(model, device)
+    _apply_autotp(model, load.degree)
+    parallel_layers.make_plain(model)
+    _convert(list(model.parameters()), device, dtype)
+    held = torch.tensor([_block_weights(model)], device=device)
+    dist.all_reduce(held)
+    if held.item() > _MOST_COPIES * whole:
+        raise SetupError(
+            f"AutoTP leaves much of a {config.model_type} model whole on every rank; degrees that "
+            "work: 1"
+        )
+    return model, checks[0]
+
+
+def _apply_autotp(model: Any, degree: int) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints its policies.
+        import deepspeed
+
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        # Collectives go through torch, so DeepSpeed need not compile its own.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It would cast the whole model first, making the copy that mapping is there to avoid.
+        model.float = lambda: model
+        is_large = model.config.get_text_config().hidden_size >= 128 * degree
+        deepspeed.init_inference(
+            model,
+            dtype=torch.float32,
+            tensor_parallel={"tp_size": degree, "tp_grain_size": 64 if is_large else 1},
+            replace_with_kernel_inject=False,
+        )
+        del model.float
+
+
+def _renew_buffers(model: Any, skeleton: Any, device: torch.device) -> None:
+    """Buffers that are computed, not stored, must come out as they would in the serving dtype."""
+    stored = model.state_dict().keys()
+    for name, buffer in skeleton.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        value = model.get_buffer(name) if name in stored else buffer
+        setattr(model.get_submodule(owner), attribute, value.to(device, buffer.dtype))
+
+
+@contextlib.contextmanager
+def _one_block_at_a_time(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Lets the whole model run on a device that could not hold it."""
+    blocks = architecture.blocks(model)
+    in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
+    _convert([p for p in model.parameters() if id(p) not in in_blocks], device, dtype)
+    mapped: list[Tensor] = []
+
+    def bring(block: nn.Module, *_: object) -> None:
+        mapped[:] = [parameter.data for parameter in block.parameters()]
+        _convert(list(block.parameters()), device, dtype)
+
+    def drop(block: nn.Module, *_: object) -> None:
+        for parameter, original in zip(block.parameters(), mapped, strict=True):
+            parameter.data = original
+
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(bring))
+            hooks.enter_context(block.register_forward_hook(drop))
+        yield
+
+
+def _convert(parameters: list[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None)
+
+
+def _block_weights(model: Any) -> int:
+    return sum(p.numel() for block in architecture.blocks(model) for p in block.parameters())

@@ -1,1 +1,0 @@
-"""Tensor parallelism: the serving process plans, and its child processes compute."""

@@ -1,1 +1,0 @@
-"""CPU kernels in C++, compiled for this machine at first load. All of it is optional."""

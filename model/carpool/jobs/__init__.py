@@ -1,0 +1,1 @@
+"""One input as a dialect hands it to an engine. Nothing here imports torch."""

@@ -1,0 +1,78 @@
+"""One input on its way through the model: what protocols create and engines fill in."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from carpool.errors import CarpoolError
+from carpool.jobs.parameters import Parameters
+
+FinishReason = Literal["length", "eos_token", "stop_sequence", "deadline"]
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    id: int
+    spelling: str
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str
+    """What this token adds to the answer. Half a character or a possible stop string waits."""
+    special: bool = False
+    logprob: float | None = None
+    spelling: str = ""
+    """The token's own text. Like `logprob`, it is filled in only when asked for."""
+    alternatives: tuple[Alternative, ...] = ()
+
+
+@dataclass
+class Answer:
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def generated(self) -> list[Token]:
+        """Without the stand-in that carries held-back text when a deadline ends the answer."""
+        return [token for token in self.tokens if token.id != NO_TOKEN]
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: object
+    parameters: Parameters
+    default_new_tokens: int = 0
+    options: object = None
+    """A one-pass task's parameters, which only the task can check."""
+    request_id: int = 0
+    """The request that this input came in. Callers share the batch fairly."""
+    index: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+
+    submitted: bool = False
+    answers: list[Answer] = field(default_factory=list)
+    result: Any = None
+    """What a one-pass task gives in place of answers."""
+    error: CarpoolError | None = None
+    prompt_text: str = ""
+    """What `return_full_text` puts before an answer."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    seed: int | None = None
+    queue_ms: float | None = None
+    peak_batch_size: int = 0
+
+    @property
+    def done(self) -> bool:
+        if self.error or self.result is not None:
+            return True
+        return bool(self.answers) and all(answer.finish_reason for answer in self.answers)

@@ -1,0 +1,1 @@
+"""CPU kernels in C++, compiled for this machine at the first load."""

@@ -1,0 +1,1 @@
+"""Linear layers in each precision, and the choice among them."""

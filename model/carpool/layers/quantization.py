@@ -1,0 +1,38 @@
+"""Stores weights in fewer bytes. No scale depends on what shares a batch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from carpool.kernels.formats import GROUP
+
+# So that a group's products with any 16-bit inputs add up within 32 bits.
+_MOST_SUM = 2**16 - GROUP
+
+
+def quantise(weight: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
+    """Integers, padded to whole groups, and a float32 scale for each row and group."""
+    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    sizes = groups.abs()
+    scales = torch.maximum(
+        sizes.amax(dim=-1) / torch.iinfo(dtype).max, sizes.sum(dim=-1) / _MOST_SUM
+    )
+    scales.clamp_(min=torch.finfo(torch.float32).tiny)
+    return (groups / scales[..., None]).round_().to(dtype).flatten(1), scales
+
+
+_ROWS_PER_CHECK = 512
+
+_FLOAT32_ROUNDING = 2**-24
+
+
+def fits_in(weight: Tensor, narrow: torch.dtype) -> bool:
+    """Most checkpoints were saved in 16 bits, so their float32 weights carry nothing more.
+
+    Reading half the bytes nearly doubles the speed of a small batch. The arithmetic stays in
+    float32, and the layout is used only if it moves the weights less than float32's own rounding.
+    """
+    return weight.dtype == torch.float32 and all(
+        part.to(narrow).float().sub_(part).norm() <= _FLOAT32_ROUNDING * part.norm()
+        for part in weight.split(_ROWS_PER_CHECK)
+    )

@@ -1,0 +1,64 @@
+"""What can be worked out about a generating model from its config alone."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from carpool.settings import Settings
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def skeleton(config: Any, dtype: torch.dtype, settings: Settings) -> Any:
+    """The model with real buffers, and parameters that take no memory."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights():
+        model = auto_class(config).from_config(
+            config, dtype=dtype, trust_remote_code=settings.trust_remote_code
+        )
+    model.tie_weights()
+    return model
+
+
+def blocks(model: Any) -> list[torch.nn.Module]:
+    """The repeated layers, which hold nearly all the weights."""
+    found: list[torch.nn.Module] = []
+    for child in model.children():
+        found += child if isinstance(child, torch.nn.ModuleList) else blocks(child)
+    return found
+
+
+def kv_heads(config: Any) -> int:
+    config = config.get_text_config(decoder=True)
+    if getattr(config, "new_decoder_architecture", False):  # The larger Falcons
+        return int(config.num_kv_heads)
+    if getattr(config, "multi_query", False):
+        return 1
+    heads = getattr(config, "num_key_value_heads", None)
+    return int(heads or getattr(config, "num_attention_heads", 1))
+
+
+def kv_bytes_per_token(config: Any, dtype: torch.dtype, degree: int = 1) -> int:
+    """On the rank with the most heads."""
+    text = config.get_text_config(decoder=True)
+    heads = getattr(text, "num_attention_heads", 1)
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    own_heads = -(-kv_heads(config) // degree)
+    return int(2 * text.num_hidden_layers * own_heads * head_size * dtype.itemsize)
+
+
+def attention_options(config: Any) -> dict[str, Any]:
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if is_capped else {}  # SDPA leaves the cap out.
+
+
+def rope_depends_on_length(config: Any) -> bool:
+    """Then a row's answer would depend on the longest row beside it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    # Dynamic scaling is length-dependent too, but only past the model's limit.
+    return any(kind.get("rope_type") == "longrope" for kind in (rope, *per_layer_type))

@@ -1,0 +1,1 @@
+"""What a scheduler asks of a runner, as plain data that can cross to another process."""

@@ -1,0 +1,40 @@
+"""What a runner is told to do and what it answers: plain data that can cross to another process."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """The tokens of one row that a packed pass computes."""
+
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    sampled: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class PackedPlan:
+    spans: list[Span]
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """Blocks to copy first, as (from, to), where beams part ways."""
+
+
+@dataclass(frozen=True)
+class PaddedPlan:
+    """One pass of one cohort: rows that started together and share a transformers cache."""
+
+    cohort: int
+    tokens: list[list[int]]
+    """Whole rows on the first pass, then each row's newest token."""
+    sources: list[list[int]] = field(default_factory=list)
+    parents: list[int] | None = None
+    """The row of the previous pass that each row continues. `None` on the first pass."""
+    live_cohorts: frozenset[int] = frozenset()
+
+
+Plan = PackedPlan | PaddedPlan

@@ -1,0 +1,1 @@
+"""What the machine offers: devices, cores, memory, a cache folder and child processes."""

@@ -1,0 +1,8 @@
+"""Where Carpool keeps what it can fetch or compile again."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "carpool"

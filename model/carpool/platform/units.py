@@ -1,0 +1,5 @@
+"""Sizes in bytes."""
+
+MIB = 2**20
+
+GIB = 2**30

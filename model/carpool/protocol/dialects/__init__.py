@@ -1,0 +1,1 @@
+"""The request formats, one to a file. `routing.py` chooses among them."""

@@ -1,0 +1,73 @@
+"""OpenAI's `{"prompt": ...}` bodies."""
+
+from typing import Any
+
+from pydantic import Field
+
+from carpool.errors import BadRequest
+from carpool.jobs.job import NO_TOKEN, Answer, Job
+from carpool.jobs.parameters import MAX_ALTERNATIVES
+from carpool.protocol.dialects.openai import OpenAiBody, OpenAiDialect, ending, read_parameters
+
+DEFAULT_NEW_TOKENS = 16
+
+
+class CompletionBody(OpenAiBody):
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+
+
+class CompletionsDialect(OpenAiDialect):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: dict[str, Any], model_name: str) -> None:
+        own, rest = CompletionBody.take(body)
+        fields = CompletionBody.parse(own)
+        super().__init__(fields, model_name)
+        if fields.echo:
+            if fields.logprobs is not None:
+                raise BadRequest("echo with logprobs is not supported: prompts are not scored")
+            rest["return_full_text"] = True
+        parameters = read_parameters(rest, fields.grammar(), fields.logprobs)
+        if fields.prompt == []:
+            raise BadRequest("prompt is an empty list; send at least one prompt")
+        is_list = isinstance(fields.prompt, list) and not isinstance(fields.prompt[0], int)
+        prompts = fields.prompt if is_list else [fields.prompt]
+        self.jobs = [Job(prompt, parameters, DEFAULT_NEW_TOKENS) for prompt in prompts]
+
+    def choice(self, job: Job, answer: Answer) -> dict[str, object]:
+        return {
+            "text": job.prompt_text + answer.text,
+            "logprobs": _logprobs(job, answer, 0, len(answer.tokens)),
+            **ending(answer),
+        }
+
+    def token_chunks(self, job: Job, answer_index: int, position: int) -> list[object]:
+        answer = job.answers[answer_index]
+        choice: dict[str, object] = {
+            "text": ("" if position else job.prompt_text) + answer.tokens[position].text,
+            "logprobs": _logprobs(job, answer, position, position + 1),
+            "finish_reason": None,
+        }
+        if answer.finish_reason and position == len(answer.tokens) - 1:
+            choice |= ending(answer)
+        return [self.chunk(job, answer_index, choice)]
+
+
+def _logprobs(job: Job, answer: Answer, start: int, end: int) -> dict[str, object] | None:
+    if not job.parameters.details:
+        return None
+    tokens = [token for token in answer.tokens[start:end] if token.id != NO_TOKEN]
+    offsets = [sum(len(token.spelling) for token in answer.tokens[:start])]
+    for token in tokens:
+        offsets.append(offsets[-1] + len(token.spelling))
+    return {
+        "tokens": [token.spelling for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [
+            {other.spelling: other.logprob for other in token.alternatives} for token in tokens
+        ],
+        "text_offset": offsets[:-1],
+    }

@@ -1,0 +1,28 @@
+"""The `{"inputs": ..., "parameters": ...}` envelope, whatever the task."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from carpool.errors import BadRequest
+from carpool.jobs.fields import Fields
+
+
+class InputsBody(Fields):
+    neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"options": ({},)}
+
+    inputs: Any
+    parameters: Any = None
+    stream: bool = False
+
+    def pairs(self) -> list[tuple[object, object]]:
+        """Each input with its parameters."""
+        items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        if not items:
+            raise BadRequest("inputs is an empty list; send at least one")
+        if not isinstance(self.parameters, list):
+            return [(item, self.parameters) for item in items]
+        if len(self.parameters) != len(items):
+            raise BadRequest(
+                f"parameters has {len(self.parameters)} entries for {len(items)} inputs"
+            )
+        return list(zip(items, self.parameters, strict=True))

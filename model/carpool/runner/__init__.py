@@ -1,0 +1,1 @@
+"""Takes a plan, runs the model and samples tokens."""

@@ -1,0 +1,85 @@
+"""Measures what a pass needs at worst, and gives keys and values what is left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from carpool.errors import SetupError
+from carpool.plans.blocks import BLOCK_SIZE, blocks_for
+from carpool.plans.forward import PackedPlan, PaddedPlan, Plan, Span
+from carpool.plans.sampling import SamplingFilters, SamplingMetadata
+from carpool.platform import resources
+from carpool.platform.units import MIB
+from carpool.settings import Settings
+
+# On a CPU, pages are taken as they are used; old prefixes alone may keep this much in use.
+_CPU_RESIDENT_BYTES = 512 * MIB
+_DEAREST_DRAW = SamplingMetadata(SamplingFilters(top_p=0.9, typical_p=0.9), with_logprob=True)
+
+
+@dataclass(frozen=True)
+class PassLimits:
+    rows: int
+    tokens: int
+
+    @classmethod
+    def of(cls, settings: Settings, on_gpu: bool, packed: bool) -> "PassLimits":
+        return cls(
+            settings.max_batch_inputs or (256 if on_gpu else 64),
+            settings.max_batch_tokens or (8192 if on_gpu else 512 if packed else 2048),
+        )
+
+    def halved(self) -> "PassLimits":
+        return PassLimits(max(1, self.rows // 2), max(1, self.tokens // 2))
+
+
+def worst_pass(
+    limits: PassLimits, max_length: int, packed: bool, has_encoder: bool
+) -> tuple[Plan, list[SamplingMetadata]]:
+    """Every row and token in use, and every row sampled in the dearest way."""
+    rows = min(limits.rows, limits.tokens)
+    length = min(limits.tokens // rows, max_length - 1)
+    tokens = [1] * length
+    draws = [_DEAREST_DRAW] * rows
+    if packed:  # Nobody reads the result, so all rows may write to one block.
+        return PackedPlan([Span(tokens, 0, [0] * blocks_for(length), True)] * rows), draws
+    if has_encoder:
+        return PaddedPlan(-1, [[1]] * rows, sources=[tokens] * rows), draws
+    return PaddedPlan(-1, [tokens] * rows), draws
+
+
+def measure(run: Callable[[], object], device: torch.device) -> tuple[int, int]:
+    """The bytes that are free, and how many of them `run` needs while it lasts."""
+    resources.give_back_freed_memory()
+    if device.type == "cpu":
+        free = resources.free_memory()
+        before, peak = resources.resident_memory(run)
+        return free, peak - before
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    run()
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0], peak - torch.cuda.memory_reserved(device)
+
+
+def margin(free: int, on_gpu: bool) -> int:
+    """For fragmentation, long contexts and CUDA graphs. A CPU needs more: there, too much kills."""
+    return max(512 * MIB, free // 20) if on_gpu else max(128 * MIB, free // 5)
+
+
+def kv_tokens(
+    spare: int, bytes_per_token: int, on_gpu: bool, settings: Settings
+) -> tuple[int, int]:
+    """The tokens that fit, and how many of them the prefix cache may keep resident."""
+    budget = int(settings.kv_cache_mb * MIB) if settings.kv_cache_mb else max(0, spare)
+    tokens = budget // bytes_per_token // BLOCK_SIZE * BLOCK_SIZE
+    if not tokens:
+        fix = "raise kv_cache_mb" if settings.kv_cache_mb else "the weights leave no more"
+        raise SetupError(
+            f"{budget / MIB:.3g} MiB of KV memory cannot hold {BLOCK_SIZE} tokens of "
+            f"{bytes_per_token} bytes; {fix}, or use a smaller model or dtype"
+        )
+    is_lazy = not on_gpu and not settings.kv_cache_mb
+    return tokens, min(tokens, _CPU_RESIDENT_BYTES // bytes_per_token) if is_lazy else tokens

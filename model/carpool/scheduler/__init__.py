@@ -1,0 +1,1 @@
+"""Decides what runs in each pass, and in which KV blocks. Nothing here imports torch."""

@@ -1,0 +1,114 @@
+"""Groups rows that each need a single pass, so that padding costs less than another pass would."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from carpool.scheduler.shapes import ShapeCosts
+
+
+@dataclass(eq=False)
+class EncodedRow:
+    """One row of one input."""
+
+    features: Any
+    length: int
+    kind: Hashable = None
+    """Only items of one kind can share a pass."""
+    request_id: int = 0
+
+
+class _Turns:
+    """Items in order of arrival, with callers taking turns."""
+
+    def __init__(self) -> None:
+        self._by_request: OrderedDict[int, dict[EncodedRow, None]] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def first(self) -> EncodedRow:
+        return next(iter(next(iter(self._by_request.values()))))
+
+    def add(self, item: EncodedRow) -> None:
+        self._by_request.setdefault(item.request_id, OrderedDict())[item] = None
+        self._count += 1
+
+    def discard(self, item: EncodedRow) -> bool:
+        own = self._by_request.get(item.request_id, {})
+        if item not in own:
+            return False
+        del own[item]
+        self._count -= 1
+        if own:
+            self._by_request.move_to_end(item.request_id)
+        else:
+            del self._by_request[item.request_id]
+        return True
+
+
+class RowQueue:
+    """Every pass is built around the item whose turn it is, so no length can be starved."""
+
+    def __init__(self) -> None:
+        self._all = _Turns()
+        self._by_shape: dict[Hashable, dict[int, _Turns]] = {}
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, item: EncodedRow) -> None:
+        self._all.add(item)
+        self._by_shape.setdefault(item.kind, {}).setdefault(item.length, _Turns()).add(item)
+
+    def discard(self, item: EncodedRow) -> None:
+        if self._all.discard(item):
+            self._unfile(item)
+
+    def take(self, max_rows: int, max_tokens: float, max_padding: float) -> list[EncodedRow]:
+        """The next item, and then whichever adds the least padding, while the limits allow."""
+        taken = [self._all.first]
+        self.discard(taken[0])
+        width, padding = taken[0].length, 0
+        while len(taken) < max_rows and (lengths := self._by_shape.get(taken[0].kind)):
+            fitting = [n for n in lengths if max(n, width) * (len(taken) + 1) <= max_tokens]
+            added = {n: width - n if n <= width else (n - width) * len(taken) for n in fitting}
+            length = min(added, key=added.__getitem__, default=0)
+            if not length or padding + added[length] > max_padding:
+                break
+            taken.append(lengths[length].first)
+            self.discard(taken[-1])
+            width, padding = max(width, length), padding + added[length]
+        return taken
+
+    def take_for_shapes(
+        self, costs: ShapeCosts, max_rows: int, max_tokens: int, max_seconds: float
+    ) -> list[EncodedRow]:
+        """The first chunk of the cheapest way to run all that needs the next item's length."""
+        taken = [self._all.first]
+        lengths = self._by_shape[taken[0].kind]
+        bucket = costs.bucket(taken[0].length)
+        alike = sum(len(lengths[n]) for n in lengths if costs.bucket(n) == bucket)
+        max_rows = min(max_rows, max(1, max_tokens // (bucket or taken[0].length)))
+        largest = max(shape.rows for shape in costs.seconds)
+        shape = costs.cover(min(alike, 2 * largest), taken[0].length, max_rows, max_seconds)[0]
+        self.discard(taken[0])
+        # Longest first: a shorter item may have a seat that would otherwise carry filler.
+        while len(taken) < min(shape.rows, max_rows):
+            length = max((n for n in lengths if shape.holds(1, n)), default=0)
+            if not length:
+                break
+            taken.append(lengths[length].first)
+            self.discard(taken[-1])
+        return taken
+
+    def _unfile(self, item: EncodedRow) -> None:
+        lengths = self._by_shape[item.kind]
+        lengths[item.length].discard(item)
+        if not lengths[item.length]:
+            del lengths[item.length]
+        if not lengths:
+            del self._by_shape[item.kind]

@@ -1,0 +1,162 @@
+"""The evidence that batching happens: Prometheus metrics, a timeline and a summary in the log."""
+
+import itertools
+import logging
+import time
+from collections import Counter as Tally
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from carpool.engine import Engine, PassReport
+from carpool.errors import CarpoolError
+from carpool.jobs.job import Job
+from carpool.service.admission import Admission
+
+log = logging.getLogger(__name__)
+
+SUMMARY_SECONDS = 5.0
+_TIMELINE_STEPS = 600
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60)
+_POWERS_OF_TWO = tuple(2**power for power in range(15))
+
+Figures = dict[str, float]
+"""One period's figures, under names in DJL's `Name.Unit` form."""
+
+
+class Metrics:
+    """Fed by the stepping thread. `metrics` and `timeline` may be read from any other."""
+
+    def __init__(self, admission: Admission, engine: Engine[Any]) -> None:
+        self._admission = admission
+        self._engine = engine
+        self.on_summary: Callable[[Figures], None] = lambda figures: None
+        self._timeline: deque[dict[str, Any]] = deque(maxlen=_TIMELINE_STEPS)
+        self._step_numbers = itertools.count(1)
+        self._first_token_at: dict[Job, float] = {}
+        self._period: dict[str, float] = {}
+        self._period_counts: Tally[str] = Tally()
+        self._period_began = time.monotonic()
+
+        self._registry = registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "carpool", "registry": registry}
+        for name, description, read in (
+            ("queued_inputs", "Inputs yet to start.", lambda: admission.waiting_inputs),
+            ("queued_tokens", "Prompt tokens yet to start.", lambda: admission.waiting_tokens),
+            ("kv_used_ratio", "KV memory held by running inputs.", lambda: engine.memory_used),
+        ):
+            Gauge(name, description, **own).set_function(read)
+        for name in engine.gauges():
+            gauge = Gauge(name, "From the cost model that sizes passes.", **own)
+            gauge.set_function(partial(lambda name: engine.gauges()[name], name))
+        self._histograms = {
+            name: Histogram(name, description, buckets=buckets, **own)
+            for name, description, buckets in (
+                ("batch_inputs", "Inputs in a forward pass.", _POWERS_OF_TWO[:10]),
+                ("batch_tokens", "Tokens in a forward pass.", _POWERS_OF_TWO),
+                ("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
+                ("time_per_token_seconds", "An input's mean gap between tokens.", _SECONDS),
+            )
+        }
+        self._counters = {
+            name: Counter(name, description, **own)
+            for name, description in (
+                ("inputs", "Inputs answered."),
+                ("prompt_tokens", "Prompt tokens of the inputs answered."),
+                ("prefix_hit_tokens", "Prompt tokens found in the prefix cache."),
+                ("generated_tokens", "Tokens generated for the inputs answered."),
+                ("preemptions", "Sequences put back in the queue to be computed again."),
+            )
+        }
+        self._errors = Counter("errors", "Failed inputs and requests.", ["code"], **own)
+
+    def prometheus_text(self) -> bytes:
+        return bytes(generate_latest(self._registry))
+
+    def timeline(self, after: int = 0) -> list[dict[str, Any]]:
+        """Recent passes and who was in them, as [request, input, tokens]. There is no text."""
+        return [step for step in self._timeline.copy() if step["step"] > after]
+
+    def step(self, report: PassReport, started: float) -> None:
+        now = time.monotonic()
+        if not self._period:
+            self._period_began = started
+        self._observe("batch_inputs", len(report.tokens))
+        self._observe("batch_tokens", sum(report.tokens.values()))
+        self._count("preemptions", report.preemptions)
+        self._period["kv"] = max(self._period.get("kv", 0), self._engine.memory_used)
+        for job in report.changed:
+            if job not in self._first_token_at and not job.error:
+                self._first_token_at[job] = now
+                self._observe("time_to_first_token_seconds", now - job.arrived)
+        self._timeline.append(
+            {
+                "step": next(self._step_numbers),
+                "ms": round((now - started) * 1000, 1),
+                "inputs": [(job.request_id, job.index, n) for job, n in report.tokens.items()],
+            }
+        )
+
+    def finish(self, job: Job) -> None:
+        first_token_at = self._first_token_at.pop(job, None)
+        if job.error:
+            self.error(job.error)
+            return
+        lengths = [len(answer.generated) for answer in job.answers]
+        self._count("inputs", 1)
+        self._count("prompt_tokens", job.prompt_tokens)
+        self._count("prefix_hit_tokens", job.cached_tokens)
+        self._count("generated_tokens", sum(lengths))
+        if first_token_at and max(lengths, default=0) > 1:
+            gap = (time.monotonic() - first_token_at) / (max(lengths) - 1)
+            self._observe("time_per_token_seconds", gap)
+
+    def error(self, error: CarpoolError) -> None:
+        self._errors.labels(error.code).inc()
+        self._period_counts["errors"] += 1
+
+    def tick(self) -> None:
+        """Sums up a period of activity once it has lasted long enough."""
+        if self._period and time.monotonic() - self._period_began >= SUMMARY_SECONDS:
+            self._summarise()
+
+    def _observe(self, name: str, value: float) -> None:
+        self._histograms[name].observe(value)
+        self._period[name] = self._period.get(name, 0) + value
+        self._period_counts[name] += 1
+
+    def _count(self, name: str, amount: int) -> None:
+        self._counters[name].inc(amount)
+        self._period_counts[name] += amount
+
+    def _summarise(self) -> None:
+        counts = self._period_counts
+
+        def mean(name: str) -> float:
+            return self._period.get(name, 0) / max(1, counts[name])
+
+        figures: Figures = {
+            "Inputs.Count": counts["inputs"],
+            "GeneratedTokens.Count": counts["generated_tokens"],
+            "BatchInputs.Count": mean("batch_inputs"),
+            "BatchTokens.Count": mean("batch_tokens"),
+            "TimeToFirstToken.Milliseconds": mean("time_to_first_token_seconds") * 1000,
+            "TimePerToken.Milliseconds": mean("time_per_token_seconds") * 1000,
+            "QueuedInputs.Count": self._admission.waiting_inputs,
+            "KvUsed.Percent": self._period["kv"] * 100,
+            "PrefixHitTokens.Count": counts["prefix_hit_tokens"],
+            "Preemptions.Count": counts["preemptions"],
+            "Errors.Count": counts["errors"],
+        }
+        log.info(
+            "%d inputs answered with %d tokens; per pass %.1f inputs, %.0f tokens; "
+            "first token %.0f ms, then %.0f ms; %d queued; KV %.0f%%; "
+            "%d prefix tokens reused; %d preemptions; %d errors",
+            *figures.values(),
+        )
+        self.on_summary(figures)
+        self._period.clear()
+        counts.clear()

@@ -1,0 +1,39 @@
+"""A task's model as a function from tensors to tensors, the form that compilers take."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from carpool.platform.devices import choose_dtype, upload
+from carpool.tasks.tensors import Outputs, TensorTask
+
+
+class TaskModule(nn.Module):
+    def __init__(self, task: TensorTask[Any], device: torch.device) -> None:
+        super().__init__()
+        dtype = choose_dtype(task.settings, device, task.config)
+        # A pooler is not used for embeddings, and checkpoints for them often leave it out.
+        unused = ("pooler.",) if "last_hidden_state" in task.output_names else ()
+        self.model = task.checkpoint.model(task.auto_class, unused, dtype=dtype, device_map=device)
+        if getattr(self.model.config, "use_cache", False):
+            self.model.config.use_cache = False
+        self._input_names = task.input_names
+        self._output_names = task.output_names
+        self._dtype = dtype
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        cast = (
+            tensor.to(self._dtype) if tensor.is_floating_point() else tensor for tensor in inputs
+        )
+        outputs = self.model(**dict(zip(self._input_names, cast, strict=True)))
+        return tuple(outputs[name] for name in self._output_names)
+
+
+def call(program: Any, inputs: list[Tensor], device: torch.device, rows: int) -> list[Outputs]:
+    """The outputs of the first `rows` rows."""
+    outputs = program(*(upload(tensor, device) for tensor in inputs))
+    if isinstance(outputs, Tensor):
+        outputs = (outputs,)
+    tensors = outputs.values() if isinstance(outputs, dict) else outputs
+    return list(zip(*(tensor[:rows].cpu().float() for tensor in tensors), strict=True))

@@ -1,0 +1,58 @@
+"""Image classification."""
+
+import torch
+from PIL import Image
+from pydantic import PositiveInt
+from torch import Tensor
+from transformers import AutoModelForImageClassification
+
+from carpool.errors import SetupError
+from carpool.jobs.fields import Fields
+from carpool.models.checkpoint import Checkpoint
+from carpool.scheduler.one_pass import EncodedRow
+from carpool.settings import Settings
+from carpool.tasks.labels import Activation, ranked_labels
+from carpool.tasks.media import read_image, tokens_for
+from carpool.tasks.task import Encoded
+from carpool.tasks.tensors import Outputs, TensorTask
+
+
+class ImageOptions(Fields):
+    top_k: PositiveInt = 5
+    function_to_apply: Activation | None = None
+
+
+class ImageClassification(TensorTask[ImageOptions]):
+    options_type = ImageOptions
+    auto_class = AutoModelForImageClassification
+    decodes_media = True
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self.processor = checkpoint.image_processor()
+
+    @property
+    def input_names(self) -> list[str]:
+        return ["pixel_values"]
+
+    def encode(self, item: object, options: ImageOptions) -> Encoded:
+        def finish(outputs: list[Outputs]) -> object:
+            return ranked_labels(
+                outputs[0][0], self.config, options.function_to_apply, options.top_k
+            )
+
+        return Encoded([self._item(read_image(item, self.settings))], finish)
+
+    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
+        return [torch.stack([item.features for item in items])]
+
+    def example(self, length: int) -> EncodedRow:
+        return self._item(Image.radial_gradient("L").rotate(length).convert("RGB"))
+
+    def limit_length(self, longest: int) -> None:
+        if longest:
+            raise SetupError("for images, shapes takes only batch sizes, as in 1,4,8")
+
+    def _item(self, image: Image.Image) -> EncodedRow:
+        pixels = self.processor(images=image, return_tensors="pt")["pixel_values"][0]
+        return EncodedRow(pixels, tokens_for(pixels.numel(), is_picture=True), kind=pixels.shape)

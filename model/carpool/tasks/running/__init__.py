@@ -1,1 +1,0 @@
-"""The two ways to run a tensor task: the model as it is, or programs of fixed shapes."""

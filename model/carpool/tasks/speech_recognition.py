@@ -1,0 +1,43 @@
+"""Speech recognition, with Whisper or a CTC model."""
+
+from typing import Any, Literal
+
+from carpool.errors import BadRequest, quote
+from carpool.jobs.fields import Fields
+from carpool.tasks.media import read_audio
+from carpool.tasks.pipelines import PipelineTask
+from carpool.tasks.task import Encoded
+
+# Longer audio is read in overlapping windows, which share passes like any other rows.
+_WINDOW_SECONDS = 30
+_SHORTEST_SECONDS = 0.05
+
+
+class SpeechOptions(Fields):
+    return_timestamps: bool | Literal["word", "char"] | None = None
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+
+
+class SpeechRecognition(PipelineTask[SpeechOptions]):
+    options_type = SpeechOptions
+
+    def encode(self, item: object, options: SpeechOptions) -> Encoded:
+        rate = self.pipeline.feature_extractor.sampling_rate
+        audio = read_audio(item, rate, self.settings)
+        if len(audio) < _SHORTEST_SECONDS * rate:
+            raise BadRequest(f"the audio is under {_SHORTEST_SECONDS} s")
+        parameters: dict[str, Any] = {"return_timestamps": options.return_timestamps or None}
+        if len(audio) > _WINDOW_SECONDS * rate:
+            parameters |= {"chunk_length_s": _WINDOW_SECONDS, "ignore_warning": True}
+        if whispers := options.model_dump(include={"language", "task"}, exclude_none=True):
+            self._check_language(options.language)
+            parameters["generate_kwargs"] = whispers
+        return self.through_pipeline(audio, parameters)
+
+    def _check_language(self, language: str | None) -> None:
+        config = getattr(self.pipeline.model, "generation_config", None)
+        if not getattr(config, "is_multilingual", False):
+            raise BadRequest("language and task are only for multilingual Whisper models")
+        if language and f"<|{language}|>" not in getattr(config, "lang_to_id", ()):
+            raise BadRequest(f'language must be a code such as "en", not {quote(language)}')
