@@ -168,3 +168,20 @@ def test_a_full_disk_ends_a_spooled_reply_with_an_error_and_spares_the_rest(host
         resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE, limits)
     assert [line["line"] for line in earlier] == list(range(1, len(earlier) + 1))
     assert last == {"error": "the server cannot keep the reply (File too large)", "code": 503}
+
+
+def test_every_inference_route_is_refused_by_the_one_count(host, bundle):
+    (bundle / "model" / "go").unlink(missing_ok=True)
+    paths = ["/", "/predictions/m", "/v1/completions", "/v1/chat/completions", "/v1/embeddings"]
+    sagemaker_paths = ["/endpoints/m/invocations", "/endpoints/m/invocations-response-stream"]
+    with host.connect_and_send(["stick"]):
+        try:
+            wait_until(lambda: "predict_timeout" in host.get("/ping").text, seconds=10)
+            before = host.metric("carpool_turned_away_total")
+            for path in paths:
+                assert host.post(ask("a"), path=path).status_code == 429
+            for path in sagemaker_paths:
+                assert host.post(ask("a"), path=path).json()["OriginalStatusCode"] == 429
+            assert host.metric("carpool_turned_away_total") == before + 7
+        finally:
+            (bundle / "model" / "go").touch()

@@ -15,7 +15,7 @@ from moto import mock_aws
 from carpool.settings import Settings
 from carpool_deploy import deploy
 from carpool_deploy.server.djl import DjlGateway
-from carpool_deploy.server.door import Door
+from carpool_deploy.server.gate import AdmissionGate
 from carpool_deploy.server.routes import build_app
 from support.aws import ON_MOTO, WatchedSession
 from support.in_process import ask, events
@@ -40,7 +40,9 @@ print(u.find_spec("carpool"), u.find_spec("deepspeed"), m.version("transformers"
 def sagemaker_runtime(container_url):
     """What AWS puts between boto3 and a container."""
     gateway, port = DjlGateway(Settings(), container_url), free_port()
-    server = uvicorn.Server(uvicorn.Config(build_app(Door(gateway)), port=port, log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(build_app(AdmissionGate(gateway)), port=port, log_config=None)
+    )
 
     async def serve():
         await server.serve()

@@ -14,7 +14,7 @@ from carpool.platform.units import MIB
 from carpool.protocol.wire import RawRequest
 from carpool_deploy.aws.account import Account
 from carpool_deploy.client.queued import INLINE_BYTES, LOCAL_BUCKET
-from carpool_deploy.server.backend import Backend
+from carpool_deploy.server.gate import AdmissionGate
 from carpool_deploy.server.uploads import read_body
 
 _HEADER = "X-Amzn-SageMaker-"
@@ -28,14 +28,15 @@ _NO_SUCH_KEY = "<Error><Code>NoSuchKey</Code><Message>Not there yet.</Message></
 class AsyncCalls:
     """Replies stay in memory, under the bucket `carpool-local`, unless a real bucket is named."""
 
-    def __init__(self, backend: Backend, bucket: str | None) -> None:
-        self._backend = backend
+    def __init__(self, gate: AdmissionGate, bucket: str | None) -> None:
+        self._gate = gate
+        self._backend = gate.backend
         self._bucket = bucket or LOCAL_BUCKET
         self._account = Account() if bucket else None
         self._objects: dict[str, bytes] = {}
         self._kept_bytes = 0
         self._open: dict[asyncio.Task[None], int] = {}
-        self._seats = asyncio.Semaphore(_RUNNING)
+        self._slots = asyncio.Semaphore(_RUNNING)
         self.routes = [
             Route("/endpoints/{name}/async-invocations", self._invoke, methods=["POST"]),
             Route(f"/{LOCAL_BUCKET}/{{key:path}}", self._object, methods=["GET", "PUT"]),
@@ -96,7 +97,7 @@ class AsyncCalls:
         return bytes(found["Body"].read())
 
     async def _run(self, raw: RawRequest, output: str, failure: str) -> None:
-        async with self._seats:
+        async with self._slots:
             status, body = await self._answer(raw)
             while status == Overloaded.code:
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -112,11 +113,11 @@ class AsyncCalls:
         while not await self._is_ready():
             await asyncio.sleep(_RETRY_SECONDS)
         try:
-            async with aclosing(self._backend.invoke(raw)) as reply:
-                parts = [part async for part in reply]
+            async with aclosing(self._gate.invoke(raw, count_refusal=False)) as reply:
+                chunks = [chunk async for chunk in reply]
         except CarpoolError as error:
             return error.code, to_json(error.as_json()).encode()
-        return parts[0].status, b"".join(part.body for part in parts)
+        return chunks[0].status, b"".join(chunk.body for chunk in chunks)
 
     async def _is_ready(self) -> bool:
         try:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from carpool.protocol.wire import RawRequest, Reply
+from carpool.service.admission import Admission, Reservation
 from carpool.settings import Settings
 
 
 @dataclass(frozen=True)
-class Part:
-    """A whole reply, or a piece of one. Only the first part's status and headers count."""
+class Chunk:
+    """A whole reply, or a piece of one. Only the first chunk's status and headers count."""
 
     status: int
     headers: dict[str, str]
@@ -18,15 +19,18 @@ class Part:
     last: bool
 
     @classmethod
-    def of(cls, reply: Reply) -> "Part":
+    def of(cls, reply: Reply) -> "Chunk":
         return cls(reply.status, reply.headers, reply.body.encode(), reply.last)
 
 
-Parts = AsyncGenerator[Part, None]
+Chunks = AsyncGenerator[Chunk, None]
 
 
 class Backend(Protocol):
-    """`start`, `run` and `close` are called on the main thread; the rest on the HTTP thread."""
+    """Whatever answers requests behind the local port.
+
+    The main thread calls `start`, `run` and `close`, and the HTTP thread calls the rest.
+    """
 
     settings: Settings
     name: str
@@ -40,14 +44,15 @@ class Backend(Protocol):
 
     def close(self) -> None: ...
 
-    def check_room(self) -> None:
-        """Raises `Overloaded` if it can tell at once that no request would be let in."""
+    @property
+    def admission(self) -> Admission:
+        """Raises `Unavailable` until the model has loaded."""
 
-    def invoke(self, raw: RawRequest) -> Parts:
+    def invoke(self, raw: RawRequest, reservation: Reservation) -> Chunks:
         """Closing the generator early means that the caller has left."""
 
     async def status(self, topic: str, after: int = 0) -> Any:
-        """See `carpool.status.read`."""
+        """See `carpool.service.status.read`."""
 
     async def disconnect(self) -> None:
         """Frees whatever belongs to the HTTP thread."""

@@ -43,9 +43,9 @@ class _Joining:
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
+    def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._patience = patience
+        self._timeout = timeout
         self._received = 0
         self._is_in_body = False
         self._head_bytes = 0
@@ -56,7 +56,7 @@ class Connection(HttpToolsProtocol):
         joining: Any = _Joining(transport)
         super().connection_made(joining)
         transport.set_write_buffer_limits(0)  # Even one unsent byte would hold up a close.
-        self._head_timer = self.loop.call_later(self._patience, self._end_slow_head)
+        self._head_timer = self.loop.call_later(self._timeout, self._end_slow_head)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -70,7 +70,7 @@ class Connection(HttpToolsProtocol):
         if self._head_bytes > _LONGEST_HEAD_BYTES and not self._is_in_body:
             self._refuse(TooBig(f"the headers are over {_LONGEST_HEAD_BYTES // 1024} KiB"))
         elif self._is_reading_for_nobody() and not self._head_timer:
-            self._head_timer = self.loop.call_later(self._patience, self._end_slow_head)
+            self._head_timer = self.loop.call_later(self._timeout, self._end_slow_head)
 
     def on_headers_complete(self) -> None:
         self._is_in_body = True
@@ -102,7 +102,7 @@ class Connection(HttpToolsProtocol):
 
     def _end_slow_head(self) -> None:
         self._refuse(
-            TimedOut(f"the headers did not arrive in time ({self._patience:g} s, client_timeout)")
+            TimedOut(f"the headers did not arrive in time ({self._timeout:g} s, client_timeout)")
         )
 
     def _refuse(self, error: CarpoolError) -> None:
@@ -127,4 +127,4 @@ class Connection(HttpToolsProtocol):
             log.warning("Cutting off a caller who has stopped reading (client_timeout)")
             self.transport.abort()
         else:
-            self._reader_timer = self.loop.call_later(self._patience, self._watch_reader, now)
+            self._reader_timer = self.loop.call_later(self._timeout, self._watch_reader, now)

@@ -13,9 +13,10 @@ import aiohttp
 from carpool.errors import Unavailable
 from carpool.protocol.wire import JSON, RawRequest, read_content_type
 from carpool.service import gateway_secret, status
+from carpool.service.admission import Admission, Reservation
 from carpool.settings import Settings
 from carpool_deploy.bundles.bundle import Bundle
-from carpool_deploy.server.backend import Part, Parts
+from carpool_deploy.server.backend import Chunk, Chunks
 from carpool_deploy.server.djl_process import DjlProcess
 
 _POLL_SECONDS = 0.1
@@ -32,11 +33,14 @@ class DjlGateway:
         self._url = url
         self._session: aiohttp.ClientSession | None = None
         self._secret = secrets.token_hex()
+        # Only the worker knows a request's inputs, so here only `max_requests` can refuse it.
+        self._admission = Admission(settings, batch_rows=settings.max_requests)
 
-    def check_room(self) -> None:
-        """Only the worker knows how many inputs it holds."""
+    @property
+    def admission(self) -> Admission:
+        return self._admission
 
-    async def invoke(self, raw: RawRequest) -> Parts:
+    async def invoke(self, raw: RawRequest, reservation: Reservation) -> Chunks:
         read_content_type(raw.content_type)  # Java would take a form apart before Python saw it.
         headers = {"Content-Type": raw.content_type or JSON, "Accept": raw.accept or "*/*"}
         try:
@@ -44,8 +48,8 @@ class DjlGateway:
                 kept = {name: reply.headers[name] for name in _PASSED_BACK if name in reply.headers}
                 if reply.status == 200 and reply.content_length is None:
                     async for piece in reply.content.iter_any():
-                        yield Part(reply.status, kept, piece, last=False)
-                yield Part(reply.status, kept, await reply.read(), last=True)
+                        yield Chunk(reply.status, kept, piece, last=False)
+                yield Chunk(reply.status, kept, await reply.read(), last=True)
         except aiohttp.ClientError as error:
             raise Unavailable(f"DJL Serving did not answer ({type(error).__name__})") from None
 

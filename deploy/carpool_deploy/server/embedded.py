@@ -14,9 +14,10 @@ from carpool.platform import imports
 from carpool.protocol.request import AnyRequest
 from carpool.protocol.wire import RawRequest, Reply
 from carpool.service import status
+from carpool.service.admission import Admission, Reservation
 from carpool.service.service import Service
 from carpool.settings import Settings
-from carpool_deploy.server.backend import Part, Parts
+from carpool_deploy.server.backend import Chunk, Chunks
 
 _IDLE_POLL_SECONDS = 0.1
 _UPLOAD_POLL_SECONDS = 0.002
@@ -24,12 +25,17 @@ _UPLOAD_POLL_SECONDS = 0.002
 
 @dataclass(eq=False)
 class _Exchange:
+    """One request and its reply, as they pass between the two threads."""
+
     raw: RawRequest
+    reservation: Reservation
     replies: asyncio.Queue[Reply] = field(default_factory=asyncio.Queue)
     request: AnyRequest | None = None
 
 
 class EmbeddedBackend:
+    """The backend that runs the model in this process."""
+
     name = "embedded"
     streams_uploads = True
 
@@ -61,20 +67,20 @@ class EmbeddedBackend:
         if self._service:
             self._service.close()
 
-    def check_room(self) -> None:
-        self._ready().check_room(self._inbox.qsize())
+    @property
+    def admission(self) -> Admission:
+        return self._ready().admission
 
-    async def invoke(self, raw: RawRequest) -> Parts:
-        self._ready()
+    async def invoke(self, raw: RawRequest, reservation: Reservation) -> Chunks:
         self._loop = asyncio.get_running_loop()
-        exchange = _Exchange(raw)
+        exchange = _Exchange(raw, reservation)
         self._inbox.put(exchange)
         last = False
         try:
             while not last:
                 reply = await exchange.replies.get()
                 last = reply.last
-                yield Part.of(reply)
+                yield Chunk.of(reply)
         finally:
             if not last:
                 self._inbox.put(exchange)
@@ -96,15 +102,15 @@ class EmbeddedBackend:
         """Returns the new callers, since some may already have their answer: a refusal."""
         exchanges = [self._inbox.get() for _ in range(self._inbox.qsize())]
         if not exchanges and not service.has_work:
-            patience = _UPLOAD_POLL_SECONDS if service.data_sets else _IDLE_POLL_SECONDS
+            timeout = _UPLOAD_POLL_SECONDS if service.data_sets else _IDLE_POLL_SECONDS
             with suppress(queue.Empty):
-                exchanges.append(self._inbox.get(timeout=patience))
+                exchanges.append(self._inbox.get(timeout=timeout))
         request_ids = set()
         for exchange in exchanges:
             if exchange.request:
                 self._drop(exchange.request)
                 continue
-            exchange.request = request = service.parse(exchange.raw)
+            exchange.request = request = service.parse(exchange.raw, exchange.reservation)
             service.submit(request.jobs)
             self._open[request.request_id] = exchange
             request_ids.add(request.request_id)

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-import selectors
 import signal
 import socket
 import threading
-import time
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -19,7 +17,7 @@ from carpool_deploy.api_key import VARIABLE
 from carpool_deploy.server.access import Access, is_local
 from carpool_deploy.server.backend import Backend
 from carpool_deploy.server.connection import Connection
-from carpool_deploy.server.door import Door
+from carpool_deploy.server.gate import AdmissionGate
 from carpool_deploy.server.routes import build_app
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,6 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = {signal.SIGTERM: 25, signal.SIGHUP: 1, signal.SIGINT: 1}
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
-_GATHER_SECONDS = 0.025
 
 
 def serve(
@@ -37,8 +34,8 @@ def serve(
     listener = _listen(host, port)
     address = listener.getsockname()[0]
     warn_if_open(address, key)
-    door = Door(backend)
-    http = _Http(Access(build_app(door, async_bucket), key, is_local(address)), door, listener)
+    gate = AdmissionGate(backend)
+    http = _Http(Access(build_app(gate, async_bucket), key, is_local(address)), gate, listener)
     is_loading = True
 
     def stop(number: int, frame: object) -> None:
@@ -70,9 +67,9 @@ def warn_if_open(address: str, key: str | None) -> None:
 
 
 class _Http(threading.Thread):
-    def __init__(self, app: ASGIApp, door: Door, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, gate: AdmissionGate, listener: socket.socket) -> None:
         super().__init__(name="http", daemon=True)
-        connection: Any = partial(Connection, patience=door.backend.settings.client_timeout)
+        connection: Any = partial(Connection, timeout=gate.backend.settings.client_timeout)
         config = uvicorn.Config(
             app,
             http=connection,
@@ -84,8 +81,8 @@ class _Http(threading.Thread):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
-        self._server, self._door, self._listener = uvicorn.Server(config), door, listener
-        self._loop = asyncio.SelectorEventLoop(_Gathering(door))
+        self._server, self._gate, self._listener = uvicorn.Server(config), gate, listener
+        self._loop = asyncio.new_event_loop()
 
     @property
     def is_stopping(self) -> bool:
@@ -94,7 +91,7 @@ class _Http(threading.Thread):
     def run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._server.serve([self._listener]))
-            runner.run(self._door.backend.disconnect())
+            runner.run(self._gate.backend.disconnect())
 
     def stop(self, drain_seconds: int) -> None:
         """Requests that are still open after that get an error, and a moment to be sent it."""
@@ -103,30 +100,13 @@ class _Http(threading.Thread):
             self._loop.call_soon_threadsafe(self._drain, drain_seconds)
 
     def _drain(self, seconds: int) -> None:
-        self._door.close_in(seconds)
+        self._gate.close_in(seconds)
         self._loop.call_later(seconds + 1, self._hang_up)
 
     def _hang_up(self) -> None:
         self._server.force_exit = True
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
-
-
-class _Gathering(selectors.DefaultSelector):
-    """Under overload, lets arrivals gather for a moment before it looks at them.
-
-    Each wake-up takes a core and the interpreter's lock from the model, and finds the caches cold.
-    """
-
-    def __init__(self, door: Door) -> None:
-        super().__init__()
-        self._door = door
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if self._door.is_crowded and timeout != 0:
-            self._door.is_crowded, timeout = False, 0
-            time.sleep(_GATHER_SECONDS)
-        return super().select(timeout)
 
 
 def _listen(host: str, port: int) -> socket.socket:

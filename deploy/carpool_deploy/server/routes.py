@@ -8,17 +8,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
 from carpool.protocol.wire import RawRequest, Reply, is_data_set
 from carpool_deploy.server import openapi, sagemaker
 from carpool_deploy.server.async_calls import AsyncCalls
-from carpool_deploy.server.backend import Parts
-from carpool_deploy.server.door import Door
+from carpool_deploy.server.backend import Chunks
 from carpool_deploy.server.errors import refusal, with_errors, with_openai_errors
-from carpool_deploy.server.relay import Relay
+from carpool_deploy.server.gate import AdmissionGate
 from carpool_deploy.server.spool import spooled
+from carpool_deploy.server.streaming import StreamingReply
 from carpool_deploy.server.uploads import Upload, read_body
 
 _SMALL_BYTES = 64 * 1024
@@ -29,24 +28,8 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def build_app(door: Door, async_bucket: str | None = None) -> ASGIApp:
-    routed = _routed(door, async_bucket)
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        """Under overload it refuses before routing, as every refusal takes time from the model."""
-        try:
-            if door.is_crowded and scope["path"] == "/invocations" and scope["method"] == "POST":
-                door.check_room()
-        except CarpoolError as error:
-            await _refusal_response(error)(scope, receive, send)
-        else:
-            await routed(scope, receive, send)
-
-    return app
-
-
-def _routed(door: Door, async_bucket: str | None) -> Starlette:
-    routes = _Routes(door)
+def build_app(gate: AdmissionGate, async_bucket: str | None = None) -> Starlette:
+    routes = _Routes(gate)
     return Starlette(
         routes=[
             Route("/invocations", routes.invocations, methods=["POST"]),
@@ -61,7 +44,7 @@ def _routed(door: Door, async_bucket: str | None) -> Starlette:
                 routes.endpoint_stream,
                 methods=["POST"],
             ),
-            *AsyncCalls(door.backend, async_bucket).routes,
+            *AsyncCalls(gate, async_bucket).routes,
             Route("/ping", routes.ping, methods=["GET", "POST"]),
             Route("/metrics", routes.metrics),
             Route("/timeline", routes.timeline),
@@ -74,30 +57,29 @@ def _routed(door: Door, async_bucket: str | None) -> Starlette:
 
 
 class _Routes:
-    def __init__(self, door: Door) -> None:
-        self._door = door
-        self._backend = door.backend
+    def __init__(self, gate: AdmissionGate) -> None:
+        self._gate = gate
+        self._backend = gate.backend
         self._started = int(time.time())
 
     async def invocations(self, request: Request) -> Response:
-        self._door.check_room()
         content_type = request.headers.get("Content-Type")
         is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
         if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
             upload = Upload(self._backend.settings.client_timeout)
-            parts = self._door.invoke(RawRequest(b"", content_type, more=upload.take))
-            return Relay(with_errors(spooled(parts)), upload)
-        return Relay(await self._read_and_invoke(request, "Accept"))
+            chunks = self._gate.invoke(RawRequest(b"", content_type, more=upload.take))
+            return StreamingReply(with_errors(spooled(chunks)), upload)
+        return StreamingReply(await self._invoke(request))
 
     async def openai(self, request: Request) -> Response:
-        return Relay(with_openai_errors(await self._invoke(request)))
+        return StreamingReply(with_openai_errors(await self._invoke(request)))
 
     async def endpoint(self, request: Request) -> Response:
-        return Relay(sagemaker.invoke_endpoint(await self._invoke(request)))
+        return StreamingReply(sagemaker.invoke_endpoint(await self._invoke(request)))
 
     async def endpoint_stream(self, request: Request) -> Response:
-        parts = await self._invoke(request, "X-Amzn-SageMaker-Accept")
-        return Relay(sagemaker.invoke_endpoint_with_response_stream(parts))
+        chunks = await self._invoke(request, "X-Amzn-SageMaker-Accept")
+        return StreamingReply(sagemaker.invoke_endpoint_with_response_stream(chunks))
 
     async def ping(self, request: Request) -> Response:
         if fault := await self._backend.status("fault"):
@@ -105,7 +87,7 @@ class _Routes:
         return JSONResponse({"status": "Healthy"})
 
     async def metrics(self, request: Request) -> Response:
-        text = await self._backend.status("metrics") + self._door.metrics()
+        text = await self._backend.status("metrics") + self._gate.metrics()
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
     async def timeline(self, request: Request) -> Response:
@@ -126,22 +108,15 @@ class _Routes:
     async def openapi(self, request: Request) -> Response:
         return JSONResponse(openapi.document())
 
-    async def _invoke(self, request: Request, accept_header: str = "Accept") -> Parts:
-        """For a route that gives errors a shape of its own, so that they must come as parts."""
-        try:
-            self._door.check_room()
-        except CarpoolError as error:
-            return refusal(error)
-        return await self._read_and_invoke(request, accept_header)
-
-    async def _read_and_invoke(self, request: Request, accept_header: str) -> Parts:
+    async def _invoke(self, request: Request, accept_header: str = "Accept") -> Chunks:
+        """For a route that gives errors a shape of its own, so that they must come as chunks."""
         try:
             body = await read_body(request, self._backend.settings)
         except CarpoolError as error:
             return refusal(error)
         headers = request.headers
         raw = RawRequest(body, headers.get("Content-Type"), headers.get(accept_header))
-        return with_errors(self._door.invoke(raw))
+        return with_errors(self._gate.invoke(raw))
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -6,26 +6,26 @@ from contextlib import aclosing
 
 from carpool.jobs.encoding import to_json
 from carpool.protocol.wire import JSON, Reply
-from carpool_deploy.server.backend import Part, Parts
+from carpool_deploy.server.backend import Chunk, Chunks
 
 _VARIANT = {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
 _LONGEST_ORIGINAL_MESSAGE = 2048
 _STRING_HEADER = 7
 
 
-async def invoke_endpoint(parts: Parts) -> Parts:
-    async with aclosing(parts):
-        head = await anext(parts)
-        body = head.body + b"".join([part.body async for part in parts])
+async def invoke_endpoint(chunks: Chunks) -> Chunks:
+    async with aclosing(chunks):
+        head = await anext(chunks)
+        body = head.body + b"".join([chunk.body async for chunk in chunks])
     if head.status >= 400:
         yield _model_error(head.status, body)
     else:
-        yield Part(200, head.headers | _VARIANT, body, last=True)
+        yield Chunk(200, head.headers | _VARIANT, body, last=True)
 
 
-async def invoke_endpoint_with_response_stream(parts: Parts) -> Parts:
-    async with aclosing(parts):
-        head = await anext(parts)
+async def invoke_endpoint_with_response_stream(chunks: Chunks) -> Chunks:
+    async with aclosing(chunks):
+        head = await anext(chunks)
         if head.status >= 400:
             yield _model_error(head.status, head.body)
             return
@@ -34,12 +34,12 @@ async def invoke_endpoint_with_response_stream(parts: Parts) -> Parts:
             "X-Amzn-SageMaker-Content-Type": head.headers.get("Content-Type", JSON),
             **_VARIANT,
         }
-        # Never the last part: boto3 reads events as they come only from a chunked reply.
-        yield Part(200, headers, payload_event(head.body), last=False)
-        async for part in parts:
-            if part.body:
-                yield Part(200, headers, payload_event(part.body), last=False)
-        yield Part(200, headers, b"", last=True)
+        # Never the last chunk: boto3 reads events as they come only from a chunked reply.
+        yield Chunk(200, headers, payload_event(head.body), last=False)
+        async for chunk in chunks:
+            if chunk.body:
+                yield Chunk(200, headers, payload_event(chunk.body), last=False)
+        yield Chunk(200, headers, b"", last=True)
 
 
 def payload_event(payload: bytes) -> bytes:
@@ -63,7 +63,7 @@ def _with_checksum(data: bytes) -> bytes:
     return data + struct.pack(">I", zlib.crc32(data))
 
 
-def _model_error(status: int, body: bytes) -> Part:
+def _model_error(status: int, body: bytes) -> Chunk:
     original = body.decode(errors="replace")[:_LONGEST_ORIGINAL_MESSAGE]
     side = "client" if status < 500 else "server"
     error = {
@@ -72,4 +72,4 @@ def _model_error(status: int, body: bytes) -> Part:
         "OriginalMessage": original,
     }
     headers = Reply().headers | {"x-amzn-ErrorType": "ModelError"}
-    return Part(424, headers, to_json(error).encode(), last=True)
+    return Chunk(424, headers, to_json(error).encode(), last=True)

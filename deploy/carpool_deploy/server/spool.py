@@ -7,36 +7,36 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from carpool.errors import Unavailable
-from carpool_deploy.server.backend import Part, Parts
+from carpool_deploy.server.backend import Chunk, Chunks
 
 _READ_BYTES = 256 * 1024
 
 
-async def spooled(parts: Parts) -> Parts:
-    async with aclosing(parts):
-        head = await anext(parts)
+async def spooled(chunks: Chunks) -> Chunks:
+    async with aclosing(chunks):
+        head = await anext(chunks)
         if head.last:
             yield head
             return
         try:
-            async with aclosing(_through_a_file(head, parts)) as relayed:
-                async for part in relayed:
-                    yield part
+            async with aclosing(_through_a_file(head, chunks)) as relayed:
+                async for chunk in relayed:
+                    yield chunk
         except OSError as error:
             raise Unavailable(f"the server cannot keep the reply ({error.strerror})") from None
 
 
-async def _through_a_file(head: Part, parts: Parts) -> Parts:
+async def _through_a_file(head: Chunk, chunks: Chunks) -> Chunks:
     arrived, written, sent = asyncio.Event(), 0, 0
 
     async def fill() -> None:
         nonlocal written
         try:
-            async for part in parts:
+            async for chunk in chunks:
                 file.seek(written)
-                file.write(part.body)
+                file.write(chunk.body)
                 file.flush()
-                written += len(part.body)
+                written += len(chunk.body)
                 arrived.set()
         finally:
             arrived.set()

@@ -41,9 +41,9 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 class Upload:
     """Carries a data set from the HTTP thread to the stepping one, no faster than it is taken."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout: float) -> None:
         self.is_arriving = True
-        self._patience = patience
+        self._timeout = timeout
         self._pieces: deque[bytes | TimedOut] = deque()
         self._room = asyncio.Semaphore(_PIECES_AHEAD)
         self._loop = asyncio.get_running_loop()
@@ -52,7 +52,7 @@ class Upload:
         """Returns when the body has ended, stalled or been cut off."""
         try:
             while self.is_arriving:
-                message = await asyncio.wait_for(receive(), self._patience)
+                message = await asyncio.wait_for(receive(), self._timeout)
                 if message["type"] == "http.disconnect":
                     return
                 if message["body"]:
@@ -62,7 +62,7 @@ class Upload:
             self._pieces.append(b"")
         except TimeoutError:
             self.is_arriving = False
-            self._pieces.append(_too_slow(self._patience))
+            self._pieces.append(_too_slow(self._timeout))
 
     def take(self) -> bytes | None:
         if not self._pieces:

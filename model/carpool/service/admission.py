@@ -1,41 +1,89 @@
 """The bounds on waiting work. A request is let in whole or not at all."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from carpool.errors import Overloaded, TooBig
 from carpool.jobs.job import Job
 from carpool.settings import Settings
 
 
+@dataclass(eq=False)
+class Reservation:
+    """A place among the open requests, which a server takes before the request is parsed."""
+
+    request_id: int | None = None
+
+
 class Admission:
+    """The count of open requests, rows and waiting tokens, and every rule that refuses by it.
+
+    A request is open while it has a reservation or an unfinished job. Any thread may call
+    `reserve`, `attach`, `release` and the checks. Jobs enter and leave on the stepping thread.
+    """
+
     def __init__(self, settings: Settings, batch_rows: int) -> None:
         self._settings = settings
         self.max_rows = batch_rows + settings.max_queued_inputs
-        self._open_rows = 0
-        self._open_by_request: Counter[int] = Counter()
-        self._waiting: set[Job] = set()
         self.waiting_tokens = 0
+        self._open_rows = 0
+        self._waiting: set[Job] = set()
+        self._lock = threading.Lock()
+        self._unparsed: set[Reservation] = set()
+        # For each parsed request, this counts its reservation and its unfinished jobs.
+        self._references: Counter[int] = Counter()
 
     @property
     def waiting_inputs(self) -> int:
         return len(self._waiting)
 
-    def check_inputs(self, jobs: Sequence[Job]) -> None:
-        """The part of the check that needs no tokenising, so that a refusal is quick."""
-        self.check_rows(sum(job.parameters.rows for job in jobs))
+    def reserve(self) -> Reservation:
+        """Opens a request, or refuses it if not even one input would fit."""
+        with self._lock:
+            self._check_requests()
+            self.check_rows(1, promised=len(self._unparsed))
+            reservation = Reservation()
+            self._unparsed.add(reservation)
+        return reservation
 
-    def check_rows(self, rows: int, promised: int = 0) -> None:
-        _check(rows, self._open_rows + promised, self.max_rows, "inputs", "max_queued_inputs")
-        check_requests(len(self._open_by_request), self._settings)
+    def attach(self, reservation: Reservation, request_id: int) -> None:
+        """Names the request that a reservation was for, so that its jobs take no second place."""
+        with self._lock:
+            if reservation in self._unparsed:  # Its caller may have left already.
+                self._unparsed.remove(reservation)
+                reservation.request_id = request_id
+                self._references[request_id] += 1
+
+    def release(self, reservation: Reservation) -> None:
+        with self._lock:
+            if reservation.request_id is None:
+                self._unparsed.remove(reservation)
+            else:
+                self._drop_reference(reservation.request_id)
 
     def check_count(self, inputs: int) -> None:
-        """Whether a request with this many inputs could be let in, even to an idle server."""
+        """Refuses more inputs than even an idle server would take."""
         _check(inputs, 0, self.max_rows, "inputs", "max_queued_inputs")
 
     def check_size(self, tokens: int) -> None:
-        """Whether a request with this many tokens could be let in, even to an idle server."""
+        """Refuses more prompt tokens than even an idle server would take."""
         _check(tokens, 0, self._settings.max_queued_tokens, "prompt tokens", "max_queued_tokens")
+
+    def check_inputs(self, jobs: Sequence[Job]) -> None:
+        """Refuses one request's jobs by the rules that need no tokenising."""
+        self.check_rows(sum(job.parameters.rows for job in jobs))
+        if jobs:
+            self.check_request(jobs[0].request_id)
+
+    def check_request(self, request_id: int) -> None:
+        """Refuses a request that has no place yet, if none is free."""
+        if request_id not in self._references:
+            self._check_requests()
+
+    def check_rows(self, rows: int, promised: int = 0) -> None:
+        _check(rows, self._open_rows + promised, self.max_rows, "inputs", "max_queued_inputs")
 
     def check_tokens(self, tokens: int) -> None:
         limit = self._settings.max_queued_tokens
@@ -43,9 +91,10 @@ class Admission:
 
     def enter(self, job: Job) -> None:
         self._open_rows += job.parameters.rows
-        self._open_by_request[job.request_id] += 1
         self._waiting.add(job)
         self.waiting_tokens += job.prompt_tokens
+        with self._lock:
+            self._references[job.request_id] += 1
 
     def start(self, job: Job) -> None:
         if job in self._waiting:
@@ -55,13 +104,17 @@ class Admission:
     def leave(self, job: Job) -> None:
         self.start(job)
         self._open_rows -= job.parameters.rows
-        self._open_by_request[job.request_id] -= 1
-        if not self._open_by_request[job.request_id]:
-            del self._open_by_request[job.request_id]
+        with self._lock:
+            self._drop_reference(job.request_id)
 
+    def _check_requests(self) -> None:
+        num_open = len(self._unparsed) + len(self._references)
+        _check(1, num_open, self._settings.max_requests, "requests", "max_requests")
 
-def check_requests(already_open: int, settings: Settings) -> None:
-    _check(1, already_open, settings.max_requests, "requests", "max_requests")
+    def _drop_reference(self, request_id: int) -> None:
+        self._references[request_id] -= 1
+        if not self._references[request_id]:
+            del self._references[request_id]
 
 
 def _check(asked: int, taken: int, limit: int, unit: str, setting: str) -> None:

@@ -13,7 +13,7 @@ from carpool.jobs.job import Job
 from carpool.protocol.hooks import Hooks
 from carpool.protocol.request import AnyRequest, Context, Refused, Request
 from carpool.protocol.wire import RawRequest, is_data_set
-from carpool.service.admission import Admission
+from carpool.service.admission import Admission, Reservation
 from carpool.service.data_sets import DataSet
 from carpool.service.metrics import Metrics
 from carpool.service.read_ahead import WINDOW_BATCHES
@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    """Not thread-safe: a host calls it from one thread."""
+    """An engine with its admission and metrics. A host calls it from one thread."""
 
     def __init__(self, engine: Engine[Any], settings: Settings, hooks: Hooks) -> None:
         self.engine = engine
         self.settings = settings
-        self._admission = Admission(settings, engine.max_rows)
-        self.metrics = Metrics(self._admission, engine)
-        self._context = Context(settings, hooks, self._admission.check_count, self.metrics.error)
+        self.admission = Admission(settings, engine.max_rows)
+        self.metrics = Metrics(self.admission, engine)
+        self._context = Context(settings, hooks, self.admission.check_count, self.metrics.error)
         self._open: set[Job] = set()
         self._deadlines: dict[Job, float] = {}
         self.data_sets: list[DataSet] = []
@@ -51,24 +51,14 @@ class Service:
         """Unlike `busy`, false while data sets only wait for their bytes."""
         return bool(self._open)
 
-    def check_room(self, arriving: int) -> None:
-        """Refuses if not even one input would fit behind those arriving. Any thread may ask."""
-        self._admission.check_rows(1, promised=arriving)
-
-    def parse(self, raw: RawRequest) -> AnyRequest:
-        if not is_data_set(raw.content_type):
-            return Request(raw, self._context)
-        window = min(WINDOW_BATCHES * self.engine.max_rows, self._admission.max_rows // 4 or 1)
-        try:  # It is let in once, with room for a window, and never refused midway.
-            data_set = DataSet(raw, self._context, window)
-            self._admission.check_rows(
-                data_set.rows, promised=sum(d.window.room for d in self.data_sets)
-            )
-        except CarpoolError as error:
-            self.metrics.error(error)
-            return Refused(error)
-        self.data_sets.append(data_set)
-        return data_set
+    def parse(self, raw: RawRequest, reservation: Reservation | None = None) -> AnyRequest:
+        """Reads a request. A server passes the place that it has reserved for it."""
+        if is_data_set(raw.content_type):
+            return self._open_data_set(raw, reservation)
+        request = Request(raw, self._context)
+        if reservation:
+            self.admission.attach(reservation, request.request_id)
+        return request
 
     def submit(self, jobs: Iterable[Job], bounded: bool = True) -> None:
         """Takes the jobs it has not seen yet. One that cannot run is given its error at once."""
@@ -87,7 +77,7 @@ class Service:
                 job.peak_batch_size = max(job.peak_batch_size, len(report.tokens))
                 if job.queue_ms is None:
                     job.queue_ms = round((started - job.arrived) * 1000, 3)
-                    self._admission.start(job)
+                    self.admission.start(job)
             if report.tokens:
                 self.metrics.step(report, started)
             for job in report.changed:
@@ -118,6 +108,22 @@ class Service:
             self.cancel(job, Unavailable("the server is shutting down"))
         self.engine.close()
 
+    def _open_data_set(self, raw: RawRequest, reservation: Reservation | None) -> AnyRequest:
+        """A data set is let in once, with room for a window, and is never refused midway."""
+        window = min(WINDOW_BATCHES * self.engine.max_rows, self.admission.max_rows // 4 or 1)
+        promised = sum(other.window.room for other in self.data_sets)
+        try:
+            data_set = DataSet(raw, self._context, window)
+            if reservation:
+                self.admission.attach(reservation, data_set.request_id)
+            self.admission.check_rows(data_set.rows, promised)
+            self.admission.check_request(data_set.request_id)
+        except CarpoolError as error:
+            self.metrics.error(error)
+            return Refused(error)
+        self.data_sets.append(data_set)
+        return data_set
+
     def _feed_data_sets(self) -> None:
         for data_set in self.data_sets:
             for jobs in data_set.advance():
@@ -137,7 +143,7 @@ class Service:
                 self.metrics.error(job.error)
                 continue
             self.engine.add(prepared[job])
-            self._admission.enter(job)
+            self.admission.enter(job)
             self._open.add(job)
             if job.parameters.deadline_ms:
                 self._deadlines[job] = job.arrived + job.parameters.deadline_ms / 1000
@@ -145,7 +151,7 @@ class Service:
     def _prepare(self, jobs: Sequence[Job], bounded: bool) -> dict[Job, object]:
         runnable = [job for job in jobs if not job.error]
         if bounded:
-            self._admission.check_inputs(runnable)
+            self.admission.check_inputs(runnable)
         prepared, tokens = {}, 0
         for job in runnable:
             try:
@@ -157,9 +163,9 @@ class Service:
                 log.exception("An input could not be prepared")
                 job.error = CarpoolError("the input could not be prepared; see the server's log")
             if bounded:
-                self._admission.check_size(tokens)
+                self.admission.check_size(tokens)
         if bounded:
-            self._admission.check_tokens(tokens)
+            self.admission.check_tokens(tokens)
         return prepared
 
     def _end_overdue(self) -> list[Job]:
@@ -173,5 +179,5 @@ class Service:
     def _close(self, job: Job) -> None:
         self._open.remove(job)
         self._deadlines.pop(job, None)
-        self._admission.leave(job)
+        self.admission.leave(job)
         self.metrics.finish(job)

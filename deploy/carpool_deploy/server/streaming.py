@@ -1,4 +1,4 @@
-"""Sends a reply's parts as they come, and stops the work if the caller leaves."""
+"""Sends a reply's chunks as they come, and stops the work if the caller leaves."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -6,15 +6,15 @@ from contextlib import aclosing, suppress
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from carpool_deploy.server.backend import Parts
+from carpool_deploy.server.backend import Chunks
 from carpool_deploy.server.uploads import Upload
 
 
-class Relay(Response):
-    """Unlike a `StreamingResponse`, it waits for the first part before it commits to a status."""
+class StreamingReply(Response):
+    """Unlike a `StreamingResponse`, it waits for the first chunk before it commits to a status."""
 
-    def __init__(self, parts: Parts, upload: Upload | None = None) -> None:
-        self._parts = parts
+    def __init__(self, chunks: Chunks, upload: Upload | None = None) -> None:
+        self._parts = chunks
         self._upload = upload
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,14 +37,16 @@ class Relay(Response):
     async def _send_all(self, send: Send) -> None:
         has_begun = False
         async with aclosing(self._parts):
-            async for part in self._parts:
+            async for chunk in self._parts:
                 if not has_begun:
-                    length = {"Content-Length": str(len(part.body))} if part.last else {}
-                    headers = [(k.encode(), v.encode()) for k, v in (part.headers | length).items()]
+                    length = {"Content-Length": str(len(chunk.body))} if chunk.last else {}
+                    headers = [
+                        (k.encode(), v.encode()) for k, v in (chunk.headers | length).items()
+                    ]
                     await send(
-                        {"type": "http.response.start", "status": part.status, "headers": headers}
+                        {"type": "http.response.start", "status": chunk.status, "headers": headers}
                     )
                     has_begun = True
                 await send(
-                    {"type": "http.response.body", "body": part.body, "more_body": not part.last}
+                    {"type": "http.response.body", "body": chunk.body, "more_body": not chunk.last}
                 )
