@@ -30,11 +30,11 @@ def render_chat(chat: Chat, tokenizer: Any) -> str:
 
 
 def _with_tools_as_text(chat: Chat) -> list[dict[str, Any]]:
-    """For a template that would drop tools and calls without a word."""
+    """The messages with tools and calls written out, for a template that would drop them."""
     messages = [_as_plain_turn(message) for message in chat.messages]
     if chat.tools:
         functions = "\n".join(json.dumps(tool["function"]) for tool in chat.tools)
-        # The first turn, because some templates have no system role.
+        # They go in the first turn, because some templates have no system role.
         content = f"{_TOOL_INSTRUCTIONS.format(tools=functions)}\n\n{messages[0]['content']}"
         messages[0] = {**messages[0], "content": content}
     return messages

@@ -43,6 +43,8 @@ _NOT_APPLIED: dict[str, object] = {
 
 @dataclass
 class ModelProfile:
+    """A generating model's tokenizer, limits and defaults."""
+
     tokenizer: Any
     defaults: dict[str, Any]
     """The model's generation config, without its unset entries."""

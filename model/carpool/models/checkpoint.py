@@ -34,7 +34,10 @@ def locate(model_id: str, only_json: bool = False) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """transformers is imported where it is used, because that takes seconds."""
+    """A model's files, and the loaders that read them.
+
+    Each loader imports transformers itself, because that import takes seconds.
+    """
 
     location: str
     settings: Settings

@@ -18,7 +18,7 @@ _NEEDS = {
 
 
 def description(config: Any) -> dict[str, Any]:
-    """Empty for a model that is not quantised."""
+    """The config's `quantization_config`, which is empty for a model that is not quantised."""
     described = getattr(config, "quantization_config", None) or {}
     return dict(described if isinstance(described, dict) else described.to_dict())
 

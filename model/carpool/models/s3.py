@@ -26,7 +26,7 @@ def download(url: str, suffix: str = "") -> Path:
     }
     if not etags:
         raise SetupError(f"there are no files under {url}; name the prefix that holds config.json")
-    # Named by its contents, so that changed weights are never mixed with old ones.
+    # The folder is named by its contents, so that changed weights are never mixed with old ones.
     version = hashlib.sha256(json.dumps([url, etags], sort_keys=True).encode()).hexdigest()[:16]
     folder = (cache_folder() / "s3" / version).resolve()
     for name in etags:

@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Hooks:
+    """The functions that a bundle runs on each body before the model, and on each reply after."""
+
     preprocess: Callable[[Any], Any] | None = None
     postprocess: Callable[[Any, Any], Any] | None = None
 

@@ -23,8 +23,11 @@ def is_openai(body: object) -> bool:
 
 
 def count_inputs(body: object) -> int:
-    key = _body_key(body) if isinstance(body, dict) else None
-    match key, body.get(key) if isinstance(body, dict) else body:
+    key, inputs = None, body
+    if isinstance(body, dict):
+        key = _body_key(body)
+        inputs = body.get(key)
+    match key, inputs:
         case ("messages", _) | ("prompt", [int(), *_]):
             return 1
         case _, list() as items:

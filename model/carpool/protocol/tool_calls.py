@@ -19,6 +19,8 @@ Call = dict[str, object]
 
 
 class Function(Fields):
+    """A function that the model may call."""
+
     name: str = Field(pattern=r"^[\w.-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -26,6 +28,8 @@ class Function(Fields):
 
 
 class Tool(Fields):
+    """One entry of a chat's `tools`."""
+
     type: Literal["function"]
     function: Function
 
@@ -88,7 +92,7 @@ def _rebase(schema: Any, root: str) -> Any:
 
 
 class ToolCallReader:
-    """Lets prose through as it comes, and holds back whatever may turn out to be a call."""
+    """A parser of one answer, which lets prose through and holds back what may be a call."""
 
     def __init__(self, tools: Sequence[Tool], parallel: bool = True) -> None:
         self._names = {tool.function.name for tool in tools}

@@ -64,7 +64,7 @@ class Embedding(TextTask[EmbeddingOptions]):
 
     def encode(self, item: object, options: EmbeddingOptions) -> Encoded:
         text = self._prompt + read_text(item)
-        row = self.whole_item(text.lower() if self._lower_case else text, None, options)
+        row = self.whole_row(text.lower() if self._lower_case else text, None, options)
 
         def finish(outputs: list[Outputs]) -> object:
             vector = outputs[0][0][: row.length]

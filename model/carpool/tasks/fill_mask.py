@@ -13,16 +13,20 @@ _MAX_CANDIDATES = 1000  # Each comes with the whole text, decoded again.
 
 
 class FillMaskOptions(TextOptions):
+    """The parameters of `fill-mask`."""
+
     top_k: int = Field(5, ge=1, le=100)
 
 
 class FillMask(TextTask[FillMaskOptions]):
+    """The task that ranks the tokens that could stand in place of each mask."""
+
     options_type = FillMaskOptions
     auto_class = AutoModelForMaskedLM
 
     def encode(self, item: object, options: FillMaskOptions) -> Encoded:
         tokenizer = self.tokenizer
-        row = self.whole_item(read_text(item), None, options)
+        row = self.whole_row(read_text(item), None, options)
         ids: list[int] = row.features[0]
         masks = [position for position, token in enumerate(ids) if token == tokenizer.mask_token_id]
         if not masks:

@@ -14,13 +14,15 @@ from carpool.tasks.task import Encoded
 from carpool.tasks.text import read_text
 
 # A pipeline would open what these name, or pass them on to code that can.
-_NEVER_FROM_A_CALLER = re.compile(
+_UNSAFE_PARAMETERS = re.compile(
     r"image|audio|video|url|path|file|model|kwargs|params|config|tokenizer|processor|timeout|self"
 )
 _TEXT_FIELDS = ("question", "query", "text", "candidate_labels")
 
 
 class GenericPipeline(PipelineTask[Any]):
+    """A task for any pipeline that has no file of its own."""
+
     def read_options(self, given: object) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise BadRequest("parameters must be an object")
@@ -30,7 +32,7 @@ class GenericPipeline(PipelineTask[Any]):
             name
             for stage in stages
             for name, parameter in inspect.signature(stage).parameters.items()
-            if parameter.default is not parameter.empty and not _NEVER_FROM_A_CALLER.search(name)
+            if parameter.default is not parameter.empty and not _UNSAFE_PARAMETERS.search(name)
         }
         for name, value in given.items():
             if name not in known:

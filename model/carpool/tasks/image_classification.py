@@ -18,11 +18,15 @@ from carpool.tasks.tensors import Outputs, TensorTask
 
 
 class ImageOptions(Fields):
+    """The parameters of `image-classification`."""
+
     top_k: PositiveInt = 5
     function_to_apply: Activation | None = None
 
 
 class ImageClassification(TensorTask[ImageOptions]):
+    """The task that gives a picture its likeliest labels."""
+
     options_type = ImageOptions
     auto_class = AutoModelForImageClassification
     decodes_media = True
@@ -41,18 +45,18 @@ class ImageClassification(TensorTask[ImageOptions]):
                 outputs[0][0], self.config, options.function_to_apply, options.top_k
             )
 
-        return Encoded([self._item(read_image(item, self.settings))], finish)
+        return Encoded([self._row(read_image(item, self.settings))], finish)
 
-    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
-        return [torch.stack([item.features for item in items])]
+    def collate(self, rows: list[EncodedRow], width: int) -> list[Tensor]:
+        return [torch.stack([row.features for row in rows])]
 
     def example(self, length: int) -> EncodedRow:
-        return self._item(Image.radial_gradient("L").rotate(length).convert("RGB"))
+        return self._row(Image.radial_gradient("L").rotate(length).convert("RGB"))
 
     def limit_length(self, longest: int) -> None:
         if longest:
             raise SetupError("for images, shapes takes only batch sizes, as in 1,4,8")
 
-    def _item(self, image: Image.Image) -> EncodedRow:
+    def _row(self, image: Image.Image) -> EncodedRow:
         pixels = self.processor(images=image, return_tensors="pt")["pixel_values"][0]
         return EncodedRow(pixels, tokens_for(pixels.numel(), is_picture=True), kind=pixels.shape)

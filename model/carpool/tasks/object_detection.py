@@ -9,10 +9,14 @@ from carpool.tasks.task import Encoded
 
 
 class DetectionOptions(Fields):
+    """The parameters of `object-detection`."""
+
     threshold: float = Field(0.5, ge=0, le=1)
 
 
 class ObjectDetection(PipelineTask[DetectionOptions]):
+    """The task that finds labelled boxes in a picture."""
+
     options_type = DetectionOptions
 
     def encode(self, item: object, options: DetectionOptions) -> Encoded:

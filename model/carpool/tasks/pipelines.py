@@ -18,7 +18,7 @@ from carpool.tasks.task import Encoded, Options, Task
 
 
 class PipelineTask(Task[Options]):
-    """Only rows of exactly one shape share a pass, since a model may be swayed by padding."""
+    """A task that runs a pipeline's stages. Its rows are never padded, which could sway them."""
 
     decodes_media = True
 
@@ -58,10 +58,10 @@ class PipelineTask(Task[Options]):
         def finish(outputs: list[Any]) -> object:
             return plain(self.pipeline.postprocess(outputs if is_chunked else outputs[0], **after))
 
-        return Encoded([_item(chunk, during) for chunk in chunks], finish)
+        return Encoded([_row(chunk, during) for chunk in chunks], finish)
 
 
-def _item(chunk: Any, parameters: dict[str, Any]) -> EncodedRow:
+def _row(chunk: Any, parameters: dict[str, Any]) -> EncodedRow:
     tensors = {key: value for key, value in chunk.items() if isinstance(value, torch.Tensor)}
     kind = repr(([(key, tensors[key].shape) for key in tensors], list(chunk), parameters))
     if "input_ids" in tensors:

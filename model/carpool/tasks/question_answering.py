@@ -10,13 +10,15 @@ from carpool.errors import BadRequest
 from carpool.jobs.fields import Fields
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextTask, item_from, read_text, windows
+from carpool.tasks.text import TextTask, read_text, row_from, windows
 
 _CONTEXT = 1
 _SPARE_CANDIDATES = 10  # Several spans of tokens can widen to the same words.
 
 
 class AnsweringOptions(Fields):
+    """The parameters of `question-answering`."""
+
     top_k: int = Field(1, ge=1, le=100)
     max_answer_len: int = Field(15, ge=1)
     max_seq_len: int = Field(384, ge=8)
@@ -25,6 +27,8 @@ class AnsweringOptions(Fields):
 
 
 class QuestionAnswering(TextTask[AnsweringOptions]):
+    """The task that finds the span of a context that answers a question."""
+
     options_type = AnsweringOptions
     auto_class = AutoModelForQuestionAnswering
     output_names = ("start_logits", "end_logits")
@@ -64,7 +68,7 @@ class QuestionAnswering(TextTask[AnsweringOptions]):
             ]
             return answers if options.top_k > 1 else answers[0]
 
-        return Encoded([item_from(encoding, span) for span in spans], finish)
+        return Encoded([row_from(encoding, span) for span in spans], finish)
 
 
 def _best_spans(

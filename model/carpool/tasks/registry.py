@@ -10,7 +10,7 @@ from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
 from carpool.tasks.task import Task
 
-# Imported on demand, since each brings its own libraries.
+# A task is imported on demand, because each brings its own libraries.
 _TASKS = {
     "text-classification": "text_classification.TextClassification",
     "token-classification": "token_classification.TokenClassification",

@@ -11,10 +11,14 @@ _MAX_DOCUMENTS = 1000
 
 
 class RerankingOptions(TextOptions):
+    """The parameters of `reranking`."""
+
     raw_scores: bool = False
 
 
 class Reranking(TextTask[RerankingOptions]):
+    """The task that scores documents against a query."""
+
     options_type = RerankingOptions
     auto_class = AutoModelForSequenceClassification
     reads_first_token_only = True
@@ -36,9 +40,9 @@ class Reranking(TextTask[RerankingOptions]):
             } if not others and 0 < len(texts) <= _MAX_DOCUMENTS:
                 check_repeats(query := read_text(query, "query"), len(texts), "documents")
                 pairs = [(query, read_text(text, "a document")) for text in texts]
-                return Encoded([self.whole_item(*pair, options) for pair in pairs], ranking)
+                return Encoded([self.whole_row(*pair, options) for pair in pairs], ranking)
             case [_, _] | {"text": _, "text_pair": _}:
-                row = self.whole_item(*read_text_or_pair(item), options)
+                row = self.whole_row(*read_text_or_pair(item), options)
                 return Encoded([row], lambda outputs: {"score": scores(outputs)[0]})
         raise BadRequest(
             f'an input must be a pair, or just a "query" and 1 to {_MAX_DOCUMENTS} "texts"'

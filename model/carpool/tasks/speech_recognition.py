@@ -14,12 +14,16 @@ _SHORTEST_SECONDS = 0.05
 
 
 class SpeechOptions(Fields):
+    """The parameters of `automatic-speech-recognition`."""
+
     return_timestamps: bool | Literal["word", "char"] | None = None
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
 
 
 class SpeechRecognition(PipelineTask[SpeechOptions]):
+    """The task that transcribes audio."""
+
     options_type = SpeechOptions
 
     def encode(self, item: object, options: SpeechOptions) -> Encoded:
@@ -30,9 +34,9 @@ class SpeechRecognition(PipelineTask[SpeechOptions]):
         parameters: dict[str, Any] = {"return_timestamps": options.return_timestamps or None}
         if len(audio) > _WINDOW_SECONDS * rate:
             parameters |= {"chunk_length_s": _WINDOW_SECONDS, "ignore_warning": True}
-        if whispers := options.model_dump(include={"language", "task"}, exclude_none=True):
+        if whisper_options := options.model_dump(include={"language", "task"}, exclude_none=True):
             self._check_language(options.language)
-            parameters["generate_kwargs"] = whispers
+            parameters["generate_kwargs"] = whisper_options
         return self.through_pipeline(audio, parameters)
 
     def _check_language(self, language: str | None) -> None:

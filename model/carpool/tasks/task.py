@@ -16,15 +16,19 @@ Options = TypeVar("Options", bound=Fields)
 
 @dataclass(frozen=True)
 class Encoded:
+    """One input, ready for the model: its rows, and the way to its result."""
+
     items: list[EncodedRow]
     finish: Callable[[list[Any]], object]
-    """Takes each item's output, and returns the input's result as JSON values."""
+    """Takes each row's output, and returns the input's result as JSON values."""
 
 
 class Task(ABC, Generic[Options]):
+    """The base of every one-pass task. `encode` may run on several threads at once."""
+
     options_type: type[Options]
     decodes_media: ClassVar[bool] = False
-    """Then `encode` is slow and thread-safe, and runs beside the model."""
+    """Whether `encode` decodes pictures or audio, which take far more memory than their files."""
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint = checkpoint

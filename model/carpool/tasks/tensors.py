@@ -13,6 +13,8 @@ Outputs = tuple[Tensor, ...]
 
 
 class TensorTask(Task[Options]):
+    """A task whose model maps padded tensors to tensors."""
+
     auto_class: ClassVar[Any]
     output_names: ClassVar[tuple[str, ...]] = ("logits",)
     reads_first_token_only: bool = False
@@ -22,15 +24,15 @@ class TensorTask(Task[Options]):
     def input_names(self) -> list[str]: ...
 
     @abstractmethod
-    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
+    def collate(self, rows: list[EncodedRow], width: int) -> list[Tensor]:
         """The model's inputs, in the order of their names."""
 
     @abstractmethod
     def example(self, length: int) -> EncodedRow:
-        """Something to run at load, of this many tokens if it is text."""
+        """A row to run at load, of this many tokens if it is text."""
 
     def limit_length(self, longest: int) -> None:
-        """Called with the longest compiled length, or 0 if the shapes have none."""
+        """Limits inputs to the longest compiled length, which is 0 if the shapes have none."""
 
-    def before_pass(self, model: Any, items: list[EncodedRow]) -> None:
-        """A chance to adjust a model that is not compiled."""
+    def before_pass(self, model: Any, rows: list[EncodedRow]) -> None:
+        """Adjusts a model that is not compiled to the rows that it is about to run."""

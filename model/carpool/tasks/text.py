@@ -24,12 +24,16 @@ _MAX_WINDOWS = 10_000
 
 
 class TextOptions(Fields):
+    """The parameters that every task which can cut its text takes."""
+
     aliases: ClassVar[Mapping[str, str]] = {"truncation": "truncate"}
 
     truncate: bool | None = None
 
 
 class TextTask(TensorTask[Options]):
+    """A task whose rows are tokens."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         self.tokenizer = checkpoint.tokenizer()
@@ -51,7 +55,8 @@ class TextTask(TensorTask[Options]):
     def input_names(self) -> list[str]:
         has_types = "token_type_ids" in self.tokenizer.model_input_names
         takes_types = has_types and getattr(self.config, "type_vocab_size", 0) > 0
-        return ["input_ids", "attention_mask", *["token_type_ids"] * takes_types]
+        names = ["input_ids", "attention_mask"]
+        return [*names, "token_type_ids"] if takes_types else names
 
     def limit_length(self, longest: int) -> None:
         if not 0 < longest <= self.limit:
@@ -61,7 +66,7 @@ class TextTask(TensorTask[Options]):
     def tokenize(self, text: str, pair: str | None = None, **options: Any) -> Any:
         return self.tokenizer(text, pair, verbose=False, **options)
 
-    def whole_item(
+    def whole_row(
         self, text: str, pair: str | None, options: TextOptions, cut: str = "longest_first"
     ) -> EncodedRow:
         """The text as one row. Truncation keeps its start."""
@@ -72,29 +77,29 @@ class TextTask(TensorTask[Options]):
                 encoding = self.tokenize(text, pair, truncation=cut, max_length=self.limit)
             except Exception:  # tokenizers raises nothing narrower.
                 raise BadRequest(f"the input cannot be cut to {self.limit} tokens") from None
-        item = item_from(encoding)
-        if not item.length:
+        row = row_from(encoding)
+        if not row.length:
             raise BadRequest("the input has no tokens")
-        if item.length > self.limit:
+        if row.length > self.limit:
             raise BadRequest(
-                f"the input has {item.length} tokens, too many for the limit of {self.limit} "
+                f"the input has {row.length} tokens, too many for the limit of {self.limit} "
                 f"({self._limit_name}); shorten it or set truncate"
             )
-        return item
+        return row
 
-    def collate(self, items: list[EncodedRow], width: int) -> list[Tensor]:
-        ids, mask, types = np.zeros((3, len(items), width), np.int64)
+    def collate(self, rows: list[EncodedRow], width: int) -> list[Tensor]:
+        ids, mask, types = np.zeros((3, len(rows), width), np.int64)
         ids.fill(self.pad_id)
-        for row, item in enumerate(items):
-            own_ids, own_types = item.features
-            ids[row, : item.length], mask[row, : item.length] = own_ids, 1
-            types[row, : item.length] = own_types or 0
+        for index, row in enumerate(rows):
+            own_ids, own_types = row.features
+            ids[index, : row.length], mask[index, : row.length] = own_ids, 1
+            types[index, : row.length] = own_types or 0
         return [torch.from_numpy(array) for array in (ids, mask, types)][: len(self.input_names)]
 
-    def before_pass(self, model: Any, items: list[EncodedRow]) -> None:
+    def before_pass(self, model: Any, rows: list[EncodedRow]) -> None:
         """A decoder finds a row's end by its pad token, so it must not be one that ends a row."""
         if not self._has_pad_token:
-            last_tokens = {item.features[0][-1] for item in items}
+            last_tokens = {row.features[0][-1] for row in rows}
             while self.pad_id in last_tokens:
                 self.pad_id = (self.pad_id + 1) % self.config.vocab_size
             model.config.pad_token_id = self.pad_id
@@ -107,7 +112,7 @@ class TextTask(TensorTask[Options]):
         return EncodedRow((ids, None), len(ids))
 
 
-def item_from(encoding: Any, positions: list[int] | None = None) -> EncodedRow:
+def row_from(encoding: Any, positions: list[int] | None = None) -> EncodedRow:
     ids, types = encoding["input_ids"], encoding.get("token_type_ids")
     if positions is not None:
         ids, types = [ids[n] for n in positions], types and [types[n] for n in positions]

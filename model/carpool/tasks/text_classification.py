@@ -12,21 +12,25 @@ from carpool.tasks.text import TextOptions, TextTask, read_text_or_pair
 
 
 class ClassificationOptions(TextOptions):
+    """The parameters of `text-classification`."""
+
     top_k: PositiveInt | None = None
     function_to_apply: Activation | None = None
 
 
 class TextClassification(TextTask[ClassificationOptions]):
+    """The task that gives a text, or a pair of texts, its likeliest labels."""
+
     options_type = ClassificationOptions
     auto_class = AutoModelForSequenceClassification
     reads_first_token_only = True
 
     def read_options(self, given: Any) -> ClassificationOptions:
         options: ClassificationOptions = super().read_options(given)
-        wants_all = given.get("top_k", 1) is None  # Not the same as leaving it out.
-        return (
-            options.model_copy(update={"top_k": self.config.num_labels}) if wants_all else options
-        )
+        # A null top_k asks for every label, while an absent one asks for the best.
+        if "top_k" in given and given["top_k"] is None:
+            return options.model_copy(update={"top_k": self.config.num_labels})
+        return options
 
     def encode(self, item: object, options: ClassificationOptions) -> Encoded:
         def finish(outputs: list[Outputs]) -> object:
@@ -34,4 +38,4 @@ class TextClassification(TextTask[ClassificationOptions]):
             labels = ranked_labels(logits, self.config, options.function_to_apply, options.top_k)
             return labels if options.top_k else labels[0]
 
-        return Encoded([self.whole_item(*read_text_or_pair(item), options)], finish)
+        return Encoded([self.whole_row(*read_text_or_pair(item), options)], finish)

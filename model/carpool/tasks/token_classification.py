@@ -15,16 +15,20 @@ from carpool.jobs.fields import Fields
 from carpool.tasks.json_values import plain
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextTask, item_from, read_text, windows
+from carpool.tasks.text import TextTask, read_text, row_from, windows
 
 
 class EntityOptions(Fields):
+    """The parameters of `token-classification`."""
+
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "none"
     ignore_labels: list[str] = Field(["O"])
     stride: int = Field(128, ge=0)
 
 
 class TokenClassification(TextTask[EntityOptions]):
+    """The task that labels each token of a text, and groups tokens into entities."""
+
     options_type = EntityOptions
     auto_class = AutoModelForTokenClassification
 
@@ -44,7 +48,7 @@ class TokenClassification(TextTask[EntityOptions]):
             strategy = AggregationStrategy(options.aggregation_strategy)
             return plain(self._aggregator().postprocess([whole], strategy, options.ignore_labels))
 
-        return Encoded([item_from(encoding, span) for span in spans], finish)
+        return Encoded([row_from(encoding, span) for span in spans], finish)
 
     def _aggregator(self) -> Any:
         """transformers' own aggregation, which needs a tokenizer and labels but no weights."""

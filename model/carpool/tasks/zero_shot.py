@@ -13,6 +13,8 @@ from carpool.tasks.text import TextOptions, TextTask, check_repeats, read_text
 
 
 class ZeroShotOptions(TextOptions):
+    """The parameters of `zero-shot-classification`."""
+
     candidate_labels: list[str] = Field(min_length=1, max_length=256)
     hypothesis_template: str = Field("This example is {}.", pattern=r"\{\}", max_length=1000)
     multi_label: bool = False
@@ -26,6 +28,8 @@ class ZeroShotOptions(TextOptions):
 
 
 class ZeroShotClassification(TextTask[ZeroShotOptions]):
+    """The task that ranks a request's own labels by how well a text entails each."""
+
     options_type = ZeroShotOptions
     auto_class = AutoModelForSequenceClassification
     reads_first_token_only = True
@@ -54,8 +58,8 @@ class ZeroShotClassification(TextTask[ZeroShotOptions]):
             names = [labels[number] for number in order.tolist()]
             return {"sequence": text, "labels": names, "scores": ranked.tolist()}
 
-        items = [
-            self.whole_item(text, read_text(hypothesis, "a label"), options, cut="only_first")
+        rows = [
+            self.whole_row(text, read_text(hypothesis, "a label"), options, cut="only_first")
             for hypothesis in hypotheses
         ]
-        return Encoded(items, finish)
+        return Encoded(rows, finish)

@@ -20,6 +20,8 @@ DEFAULT_NEW_TOKENS = 1024
 
 
 class Message(Fields):
+    """One turn of a chat."""
+
     # Clients send a reply's message back whole, with whatever fields their version adds.
     model_config = ConfigDict(extra="ignore")
 
@@ -60,6 +62,8 @@ class Message(Fields):
 
 
 class ChatBody(OpenAiBody):
+    """The fields of a chat request that are not generation parameters."""
+
     messages: list[Message] = Field(min_length=1, max_length=10_000)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
@@ -69,6 +73,8 @@ class ChatBody(OpenAiBody):
 
 
 class ChatDialect(OpenAiDialect):
+    """The dialect of `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -129,9 +135,9 @@ class ChatDialect(OpenAiDialect):
 
 def _ending(answer: Answer, calls: Sequence[object]) -> dict[str, object]:
     reason = ending(answer)
-    return (
-        {"finish_reason": "tool_calls"} if calls and reason["finish_reason"] == "stop" else reason
-    )
+    if calls and reason["finish_reason"] == "stop":
+        return {"finish_reason": "tool_calls"}
+    return reason
 
 
 def _logprobs(job: Job, tokens: Sequence[Token]) -> dict[str, object] | None:

@@ -13,12 +13,16 @@ DEFAULT_NEW_TOKENS = 16
 
 
 class CompletionBody(OpenAiBody):
+    """The fields of a completion request that are not generation parameters."""
+
     prompt: Any
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
 
 
 class CompletionsDialect(OpenAiDialect):
+    """The dialect of `/v1/completions`."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

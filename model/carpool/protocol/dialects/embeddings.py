@@ -14,6 +14,8 @@ from carpool.protocol.dialects.tasks import task_job
 
 
 class EmbeddingsBody(Fields):
+    """The fields of an embeddings request."""
+
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -23,6 +25,8 @@ class EmbeddingsBody(Fields):
 
 
 class EmbeddingsDialect(Dialect):
+    """The dialect of `/v1/embeddings`."""
+
     def __init__(self, body: object, model_name: str) -> None:
         self._fields = fields = EmbeddingsBody.parse(body)
         self._model_name = model_name

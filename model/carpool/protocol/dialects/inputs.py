@@ -8,6 +8,8 @@ from carpool.jobs.fields import Fields
 
 
 class InputsBody(Fields):
+    """A body with one input or a list, and parameters for all of them or for each."""
+
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {"options": ({},)}
 
     inputs: Any

@@ -10,11 +10,15 @@ from carpool.protocol.dialects.base import Dialect
 
 
 class InstancesBody(Fields):
+    """The fields of TorchServe's envelope."""
+
     instances: list[Any]
     parameters: Any = None
 
 
 class InstancesDialect(Dialect):
+    """A dialect that wraps the `inputs` dialect of the model's task in TorchServe's envelope."""
+
     def __init__(self, body: object, read_inputs: Callable[[dict[str, object]], Dialect]) -> None:
         fields = InstancesBody.parse(body)
         if not fields.instances:

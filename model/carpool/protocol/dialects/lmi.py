@@ -20,6 +20,8 @@ _FORMAT_DEFAULTS: dict[ReplyFormat, dict[str, object]] = {
 
 
 class LmiDialect(Dialect):
+    """The dialect of `inputs` bodies for a model that generates text."""
+
     def __init__(
         self,
         body: dict[str, object],
@@ -27,8 +29,8 @@ class LmiDialect(Dialect):
         accept: str | None = None,
         text_key: str = "generated_text",
     ) -> None:
-        for name in body.keys() & Parameters.model_fields.keys():
-            raise BadRequest(f'{name} belongs inside "parameters"')
+        if misplaced := body.keys() & Parameters.model_fields.keys():
+            raise BadRequest(f'{min(misplaced)} belongs inside "parameters"')
         fields = InputsBody.parse(body)
         self._format = reply_format
         self._text_key = text_key

@@ -18,6 +18,8 @@ _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error
 
 
 class StreamOptions(Fields):
+    """The fields of `stream_options`."""
+
     include_usage: bool = False
     include_obfuscation: bool = False
 
@@ -35,7 +37,7 @@ class OpenAiBody(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] | None = None
-    # Labels for the caller's own records. A server with one model has no use for them.
+    # These are labels for the client's own records, which a server with one model ignores.
     model: str = ""
     user: str = ""
     metadata: dict[str, Any] | None = None
@@ -45,8 +47,8 @@ class OpenAiBody(Fields):
         """This class's own fields, and the rest."""
         own = {*cls.model_fields, *cls.neutral}
         shared = {*Parameters.model_fields, *Parameters.aliases, *Parameters.neutral, *_RENAMED}
-        for name in body.keys() - own - shared:
-            raise BadRequest(unknown("parameter", name, sorted(own | shared)))
+        if unexpected := body.keys() - own - shared:
+            raise BadRequest(unknown("parameter", min(unexpected), sorted(own | shared)))
         rest = {name: value for name, value in body.items() if name not in own}
         return {name: value for name, value in body.items() if name in own}, rest
 
@@ -58,7 +60,7 @@ class OpenAiBody(Fields):
                 return {"type": "json", "value": {"type": "object"}}
             case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
                 return {"type": "json", "value": schema}
-            case {"type": _, "value": _}:  # TGI's spelling
+            case {"type": _, "value": _}:  # This is how TGI spells a grammar.
                 return self.response_format
         raise BadRequest(
             'response_format must have type "text", "json_object", or "json_schema" with '
@@ -87,6 +89,8 @@ def read_parameters(
 
 
 class OpenAiDialect(Dialect):
+    """The base of the chat and completion dialects: choices, usage, chunks and errors."""
+
     stream_type = EVENT_STREAM
     id_prefix: str
     whole_object: str

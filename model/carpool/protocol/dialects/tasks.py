@@ -16,6 +16,8 @@ def task_job(item: object, options: object) -> Job:
 
 
 class TaskDialect(Dialect):
+    """The dialect of `inputs` bodies for a one-pass task."""
+
     def __init__(self, body: object) -> None:
         fields = InputsBody.parse(body)
         if fields.stream:

@@ -8,7 +8,7 @@ from carpool.protocol.dialects.lmi import LmiDialect
 
 
 class TextLengthDialect(LmiDialect):
-    """A pipeline's reply to a sampled prompt. Any other key is a parameter."""
+    """A dialect that samples, and replies as a pipeline does. Any other key is a parameter."""
 
     def __init__(self, body: dict[str, object]) -> None:
         parameters = {"do_sample": True, **body}

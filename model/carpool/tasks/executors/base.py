@@ -7,6 +7,8 @@ from carpool.scheduler.shapes import ShapeCosts
 
 
 class Executor(Protocol):
+    """The interface of whatever runs a batch of rows through a model."""
+
     on_gpu: bool
     may_pad: bool
     costs: ShapeCosts | None
@@ -16,5 +18,5 @@ class Executor(Protocol):
     @property
     def summary(self) -> str: ...
 
-    def run(self, items: list[EncodedRow], replica: int) -> list[Any]:
-        """One forward pass, and each item's output."""
+    def run(self, rows: list[EncodedRow], replica: int) -> list[Any]:
+        """One forward pass, and each row's output."""

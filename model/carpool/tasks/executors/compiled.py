@@ -36,7 +36,7 @@ def programs_in(location: str) -> dict[Shape, Path]:
 
 
 def example_inputs(task: TensorTask[Any], shape: Shape) -> list[torch.Tensor]:
-    """With some padding, or a tracer would record the shortcut for a mask that hides nothing."""
+    """Inputs to trace with. They are padded, because models skip a mask that hides nothing."""
     return task.collate([task.example(shape.length - 1)] * shape.rows, shape.length)
 
 
@@ -55,6 +55,8 @@ def compile_shape(
 
 
 class CompiledExecutor:
+    """An executor that pads each pass to the cheapest of a few compiled shapes."""
+
     may_pad = True
 
     def __init__(self, task: TensorTask[Any]) -> None:
@@ -76,13 +78,14 @@ class CompiledExecutor:
             self.costs: ShapeCosts | None = ShapeCosts({s: self._time(s) for s in shapes})
         self.summary = f"in the shapes {', '.join(map(str, shapes))} on {self.replicas} replicas"
 
-    def run(self, items: list[EncodedRow], replica: int) -> list[Outputs]:
+    def run(self, rows: list[EncodedRow], replica: int) -> list[Outputs]:
         assert self.costs
-        shape = self.costs.cheapest(len(items), max(item.length for item in items))
+        shape = self.costs.cheapest(len(rows), max(row.length for row in rows))
         # Filler rows are copies of a real one: a row of nothing but padding can give NaN.
-        inputs = self._task.collate(items + items[:1] * (shape.rows - len(items)), shape.length)
+        filler = [rows[0]] * (shape.rows - len(rows))
+        inputs = self._task.collate(rows + filler, shape.length)
         started = time.perf_counter()
-        outputs = self._call(shape, inputs, replica, len(items))
+        outputs = self._call(shape, inputs, replica, len(rows))
         self.costs.observe(shape, time.perf_counter() - started)
         return outputs
 
@@ -111,10 +114,13 @@ class CompiledExecutor:
 
     @torch.inference_mode()
     def _time(self, shape: Shape) -> float:
-        inputs, seconds = example_inputs(self._task, shape), []
-        for replica in [*range(self.replicas), *[0] * _TIMED_RUNS]:  # A first run is slow.
-            started = time.perf_counter()
+        inputs = example_inputs(self._task, shape)
+        for replica in range(self.replicas):  # A program's first run is slow.
             self._call(shape, inputs, replica, 1)
+        seconds = []
+        for _ in range(_TIMED_RUNS):
+            started = time.perf_counter()
+            self._call(shape, inputs, 0, 1)
             seconds.append(time.perf_counter() - started)
         return min(seconds)
 

@@ -10,6 +10,8 @@ from carpool.tasks.tensors import Outputs, TensorTask
 
 
 class TaskModule(nn.Module):
+    """A task's model, with its inputs and outputs as tuples of tensors."""
+
     def __init__(self, task: TensorTask[Any], device: torch.device) -> None:
         super().__init__()
         dtype = choose_dtype(task.settings, device, task.config)

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class PipelineExecutor:
+    """An executor for a transformers pipeline. It batches only rows of one shape."""
+
     may_pad = False
     costs: ShapeCosts | None = None
     replicas = 1
@@ -24,38 +26,41 @@ class PipelineExecutor:
         self.on_gpu = pipeline.device.type == "cuda"
         self.summary = f"through its pipeline on {pipeline.device.type}"
 
-    def run(self, items: list[EncodedRow], replica: int) -> list[Any]:
-        if len(items) > 1 and self._batches_well is None:
-            return self._try_batching(items)
-        return self._together(items) if self._batches_well else list(map(self._alone, items))
+    def run(self, rows: list[EncodedRow], replica: int) -> list[Any]:
+        if len(rows) > 1 and self._batches_well is None:
+            return self._try_batching(rows)
+        if self._batches_well:
+            return self._together(rows)
+        return [self._alone(row) for row in rows]
 
-    def _try_batching(self, items: list[EncodedRow]) -> list[Any]:
+    def _try_batching(self, rows: list[EncodedRow]) -> list[Any]:
         """There is no example to check at load, so the first real batch is the self-check."""
-        last = self._alone(items[-1])
+        last = self._alone(rows[-1])
         try:
-            outputs = self._together(items)
+            outputs = self._together(rows)
             self._batches_well = _agree(outputs[-1], last)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            list(map(self._alone, items))  # If an input is at fault, this raises too.
+            for row in rows:
+                self._alone(row)  # If an input is at fault, this raises too.
             self._batches_well = False
         if self._batches_well:
             return outputs
         log.warning("This pipeline's answers change in a batch, so its inputs will run one by one")
-        return [*map(self._alone, items[:-1]), last]
+        return [*map(self._alone, rows[:-1]), last]
 
-    def _alone(self, item: EncodedRow) -> Any:
-        chunk, parameters = item.features
+    def _alone(self, row: EncodedRow) -> Any:
+        chunk, parameters = row.features
         return self._pipeline.forward(dict(chunk), **parameters)
 
-    def _together(self, items: list[EncodedRow]) -> list[Any]:
-        if len(items) == 1:
-            return [self._alone(items[0])]
-        chunks = [item.features[0] for item in items]
+    def _together(self, rows: list[EncodedRow]) -> list[Any]:
+        if len(rows) == 1:
+            return [self._alone(rows[0])]
+        chunks = [row.features[0] for row in rows]
         batch = {key: _join([chunk[key] for chunk in chunks]) for key in chunks[0]}
-        outputs = self._pipeline.forward(batch, **items[0].features[1])
-        return [_row(outputs, row) for row in range(len(items))]
+        outputs = self._pipeline.forward(batch, **rows[0].features[1])
+        return [_output_at(outputs, index) for index in range(len(rows))]
 
 
 def _join(values: list[Any]) -> Any:
@@ -64,14 +69,14 @@ def _join(values: list[Any]) -> Any:
     return torch.cat(values) if isinstance(values[0], torch.Tensor) else values
 
 
-def _row(outputs: Any, row: int) -> Any:
+def _output_at(outputs: Any, index: int) -> Any:
     if isinstance(outputs, torch.Tensor):
-        return outputs[row : row + 1]
+        return outputs[index : index + 1]
     if isinstance(outputs, dict):
-        return type(outputs)({key: _row(value, row) for key, value in outputs.items()})
+        return type(outputs)({key: _output_at(value, index) for key, value in outputs.items()})
     if isinstance(outputs, tuple):
-        return tuple(_row(value, row) for value in outputs)
-    return outputs[row] if isinstance(outputs, list) else outputs
+        return tuple(_output_at(value, index) for value in outputs)
+    return outputs[index] if isinstance(outputs, list) else outputs
 
 
 def _agree(batched: Any, alone: Any) -> bool:
