@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from carpool_deploy.local_server import LocalServer
     from carpool_deploy.sagemaker.delete import delete
     from carpool_deploy.sagemaker.deploy import deploy
-    from carpool_deploy.sagemaker.status import logs, status
+    from carpool_deploy.sagemaker.logs import logs
+    from carpool_deploy.sagemaker.status import status
 
 __all__ = ["Client", "LocalServer", "delete", "deploy", "logs", "status"]
 
@@ -17,7 +18,7 @@ _HOMES = {
     "LocalServer": "local_server",
     "delete": "sagemaker.delete",
     "deploy": "sagemaker.deploy",
-    "logs": "sagemaker.status",
+    "logs": "sagemaker.logs",
     "status": "sagemaker.status",
 }
 

@@ -16,4 +16,5 @@ def api_key(given: str | None = None) -> str | None:
 
 
 def key_headers(given: str | None = None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if (key := api_key(given)) else {}
+    key = api_key(given)
+    return {"Authorization": f"Bearer {key}"} if key else {}

@@ -59,16 +59,16 @@ def write_folder(settings: Settings, output: Path, kind: str) -> None:
 
 
 def _write_description(task: TensorTask[Any], folder: Path) -> None:
-    """Everything but the weights."""
+    """Writes what the folder needs beside its programs: config, tokenizer and pooling stages."""
     task.config.save_pretrained(folder)
     for part in ("tokenizer", "processor"):
         if hasattr(task, part):
             getattr(task, part).save_pretrained(folder)
     stages = [module["path"] for module in task.checkpoint.read_json("modules.json") or []]
-    of_stages = [
+    stage_files = [
         f"{path}/{name}" for path in stages if path for name in ("config.json", "model.safetensors")
     ]
-    for name in (*_POOLING_FILES, *of_stages):
+    for name in (*_POOLING_FILES, *stage_files):
         if (source := task.checkpoint.find_file(name)) and ".." not in Path(name).parts:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, folder / name)

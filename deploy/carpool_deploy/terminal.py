@@ -1,8 +1,12 @@
-"""What the commands print."""
+"""Logging and progress messages for the commands."""
 
 import logging
 import os
+import re
 import sys
+
+# These are the C0 and C1 control characters, other than tab and newline.
+_CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def set_up_logging(level: int = logging.INFO) -> None:
@@ -15,15 +19,10 @@ def set_up_logging(level: int = logging.INFO) -> None:
 
 
 def say(message: str) -> None:
-    """Progress, kept off standard output so that results can be piped."""
+    """Prints progress to standard error, so that results can be piped."""
     print(message, file=sys.stderr, flush=True)
 
 
 def escape_control_chars(text: str) -> str:
-    """Model text with its control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(
-        repr(char)[1:-1]
-        if (char < " " or "\x7f" <= char <= "\x9f") and char not in "\n\t"
-        else char
-        for char in text
-    )
+    """Spells out control characters, so that a model's text cannot drive a terminal."""
+    return _CONTROL_CHARS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -12,7 +12,7 @@ from carpool_deploy import delete, deploy, logs, status
 from carpool_deploy.aws import contract, images
 from carpool_deploy.aws.account import Account
 from carpool_deploy.sagemaker import storage
-from carpool_deploy.sagemaker.status import follow
+from carpool_deploy.sagemaker.logs import follow
 from support.aws import BUCKET, ON_MOTO, ROLE, WatchedSession, inventory
 from support.commands import carpool
 

@@ -1,4 +1,4 @@
-"""Every call to AWS goes through here, and comes back as an answer or as one line with the fix."""
+"""Makes every call to AWS, and turns a failure into a one-line error that says what to do."""
 
 import time
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ _ADVICE = {
 
 
 class AwsError(SetupError):
+    """A failed call to AWS, with any credentials removed from its message."""
+
     def __init__(self, message: str, aws_code: str = "") -> None:
         super().__init__(redacted(message))
         self.aws_code = aws_code
@@ -38,6 +40,8 @@ class AwsError(SetupError):
 
 
 class Account:
+    """One AWS account in one region, with a boto3 client for each service that is called."""
+
     def __init__(
         self, region: str | None = None, session: Any = None, default_region: str | None = None
     ) -> None:
@@ -76,7 +80,7 @@ class Account:
         return reply
 
     def find(self, service: str, operation: str, /, **request: Any) -> Json | None:
-        """A call about something that may not exist."""
+        """Like `call`, but returns `None` if the resource does not exist."""
         try:
             return self.call(service, operation, **request)
         except AwsError as error:
@@ -106,7 +110,8 @@ def as_aws_error(what: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        code, message = (error.response["Error"].get(key, "") for key in ("Code", "Message"))
+        code = error.response["Error"].get("Code", "")
+        message = error.response["Error"].get("Message", "")
         advice = next((f"; {_ADVICE[sign]}" for sign in _ADVICE if code.startswith(sign)), "")
         raise AwsError(f"{what} failed ({code}): {message.rstrip('.')}{advice}", code) from None
     except (

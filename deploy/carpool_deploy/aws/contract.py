@@ -30,8 +30,8 @@ def _check(shape: Any, value: Any, path: str) -> None:
             raise SetupError(f"{path} must {kind} from {low} to {high}, not {size}")
     match shape.type_name:
         case "structure":
-            for name in {*shape.required_members} - value.keys():
-                raise SetupError(f"{path} needs {name}")
+            if missing := [name for name in shape.required_members if name not in value]:
+                raise SetupError(f"{path} needs {missing[0]}")
             for name, member in value.items():
                 if name not in shape.members:
                     raise SetupError(f"this boto3 does not know {path}.{name}; upgrade it")
@@ -54,5 +54,5 @@ def _check(shape: Any, value: Any, path: str) -> None:
 def _fits(pattern: str | None, value: str) -> bool:
     try:
         return not pattern or bool(regex.fullmatch(pattern, value))
-    except regex.error:  # The patterns are Java's, and a few are beyond Python.
+    except regex.error:  # The patterns are Java's, and Python cannot compile a few of them.
         return True

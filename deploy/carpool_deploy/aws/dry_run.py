@@ -1,4 +1,4 @@
-"""Stands in for an empty account in which every call succeeds, and prints each one."""
+"""`--dry-run`: checks and prints the calls to AWS without making them."""
 
 import json
 from typing import IO, Any
@@ -11,6 +11,8 @@ _EXAMPLE_ACCOUNT = "123456789012"
 
 
 class DryRun(Account):
+    """A stand-in for an empty account, in which every valid call succeeds and is printed."""
+
     def __init__(self, region: str | None = None) -> None:
         super().__init__(region, default_region="us-east-1")
         self._created: Json = {}

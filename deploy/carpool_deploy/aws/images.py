@@ -8,9 +8,22 @@ ENDPOINT_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 TRANSFORM_AMI = "al2-ami-sagemaker-batch-gpu-580"
 
 _MAIN_REGIONS = (
-    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
-    *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1", "ap-south-1"),
-    *("ap-northeast-1", "ap-northeast-2", "ap-southeast-1", "ap-southeast-2"),
+    "us-east-1",
+    "us-east-2",
+    "us-west-1",
+    "us-west-2",
+    "ca-central-1",
+    "sa-east-1",
+    "eu-west-1",
+    "eu-west-2",
+    "eu-west-3",
+    "eu-central-1",
+    "eu-north-1",
+    "ap-south-1",
+    "ap-northeast-1",
+    "ap-northeast-2",
+    "ap-southeast-1",
+    "ap-southeast-2",
 )
 REGISTRIES = dict.fromkeys(_MAIN_REGIONS, "763104351884") | {
     "af-south-1": "626614931356",

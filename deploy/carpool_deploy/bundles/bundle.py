@@ -30,12 +30,14 @@ def shipped_files() -> Path:
 
 @dataclass(frozen=True)
 class Bundle:
+    """A DJL model directory, with its `serving.properties` as Carpool reads them."""
+
     folder: Path
     properties: dict[str, str]
 
     @classmethod
     def open(cls, folder: Path | None = None) -> "Bundle":
-        """With no folder: the current one if it is a bundle, else Carpool's own."""
+        """The default is the current folder if that is a bundle, and otherwise Carpool's own."""
         if folder is None:
             folder = Path.cwd() if Path(PROPERTIES_FILE).is_file() else shipped_files()
         folder = unpacked(folder)
@@ -67,7 +69,7 @@ class Bundle:
 
 
 def unpacked(path: Path) -> Path:
-    """A folder as it is, or an archive's contents in the cache."""
+    """Returns a folder as it is, and unpacks an archive into the cache."""
     if not path.is_file():
         return path
     if path.name == PROPERTIES_FILE:

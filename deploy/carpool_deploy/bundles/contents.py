@@ -1,4 +1,4 @@
-"""Decides what goes into a bundle. It is a list of what is needed, never a folder less some."""
+"""Decides what goes into a bundle. Only files that it needs are taken, so strays never ship."""
 
 import hashlib
 import json
@@ -30,6 +30,8 @@ Source = Path | bytes
 
 @dataclass(frozen=True)
 class Contents:
+    """The files of a bundle that is yet to be written, by their names in it."""
+
     files: dict[str, Source]
     digests: dict[str, str]
     properties: dict[str, str]
@@ -55,7 +57,7 @@ def gather(
     if mode not in (None, *MODES):
         raise SetupError(f"{unknown('mode', str(mode), MODES)} (rolling or dynamic)")
     files: dict[str, Source] = {}
-    # A folder of this machine's means nothing on an endpoint.
+    # An endpoint cannot read a folder on this machine, so its weights must be shipped.
     if (folder := Path(settings.model_id).expanduser()).is_dir():
         with_weights, settings = True, replace(settings, model_id=str(folder.resolve()))
     if with_weights:
@@ -83,7 +85,7 @@ def gather(
 
 
 def task_of(settings: Settings) -> str:
-    """The task decides some requirements. A model that cannot be read here may still be bundled."""
+    """The task, which decides some requirements. A model that cannot be read is still bundled."""
     from carpool.tasks.registry import task_name
 
     try:
@@ -100,16 +102,18 @@ def size_of(source: Source) -> int:
 
 
 def _code(bundle: Bundle) -> dict[str, Source]:
-    """The installed Carpool, so that bundling an old bundle again upgrades it."""
+    """The bundle's own code and the installed Carpool, so that bundling again upgrades it."""
     files: dict[str, Source] = {}
     own = bundle.folder / "model"
     for parent, folders, names in os.walk(own, followlinks=True):
         here = Path(parent).relative_to(own)
-        is_venv = "pyvenv.cfg" in names
-        folders[:] = [n for n in folders if not (is_venv or is_private(here / n))]
+        if "pyvenv.cfg" in names:  # This folder is a virtual environment.
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not is_private(here / name)]
         if here == Path() and "carpool" in folders:
             folders.remove("carpool")
-        for name in [] if is_venv else names:
+        for name in names:
             if is_private(here / name) or is_private(Path((own / here / name).resolve().name)):
                 log.warning("Leaving out model/%s", (here / name).as_posix())
             else:

@@ -44,8 +44,10 @@ def translate(old: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _settle_mode(properties: dict[str, str]) -> list[str]:
-    size, was = properties.get("batch_size", "1"), properties.get("option.rolling_batch")
-    if size.isdecimal() and int(size) > 1 and was != "disable":
+    """Chooses between dynamic and rolling mode, and returns a note on any change."""
+    size = properties.get("batch_size", "1")
+    rolling_batch = properties.get("option.rolling_batch")
+    if size.isdecimal() and int(size) > 1 and rolling_batch != "disable":
         properties["option.rolling_batch"] = "disable"
         delay = properties.get("max_batch_delay", "100")
         return [
@@ -53,7 +55,7 @@ def _settle_mode(properties: dict[str, str]) -> list[str]:
             "option.rolling_batch=disable: this is dynamic mode. Remove both for rolling mode, "
             "in which no request waits for a batch"
         ]
-    if was not in (None, "disable", "carpool"):
+    if rolling_batch not in (None, "disable", "carpool"):
         properties["option.rolling_batch"] = "carpool"
-        return [f"option.rolling_batch={was} is now option.rolling_batch=carpool"]
+        return [f"option.rolling_batch={rolling_batch} is now option.rolling_batch=carpool"]
     return []

@@ -21,29 +21,63 @@ from carpool_deploy.bundles.requirements import BUILT_FOR_THE_IMAGE, REQUIREMENT
 from carpool_deploy.bundles.secret_scanner import line_with_secret, redacted
 
 _DJL_KEYS = (
-    *("engine", "minWorkers", "maxWorkers", "job_queue_size", "retry_threshold", "max_idle_time"),
-    *("load_on_devices", "max_dynamic_batch_size", "log_request_metric"),
-    *(f"{device}.{bound}Workers" for device in ("cpu", "gpu") for bound in ("min", "max")),
-    *(OPTION + name for name in ("entryPoint", "handler", "env", "pythonExecutable", "s3url")),
-    *(OPTION + name for name in ("rolling_batch", "async_mode", "mpi_mode", "enable_venv")),
-    *(OPTION + name for name in ("model_loading_timeout", "parallel_loading", "enable_streaming")),
-    *(OPTION + name for name in ("pipeline_parallel_degree", "use_passive_workers")),
-    *(OPTION + name for name in ("max_rolling_batch_prefill_tokens", "max_tokens")),
+    "engine",
+    "minWorkers",
+    "maxWorkers",
+    "job_queue_size",
+    "retry_threshold",
+    "max_idle_time",
+    "load_on_devices",
+    "max_dynamic_batch_size",
+    "log_request_metric",
+    "cpu.minWorkers",
+    "cpu.maxWorkers",
+    "gpu.minWorkers",
+    "gpu.maxWorkers",
+    "option.entryPoint",
+    "option.handler",
+    "option.env",
+    "option.pythonExecutable",
+    "option.s3url",
+    "option.rolling_batch",
+    "option.async_mode",
+    "option.mpi_mode",
+    "option.enable_venv",
+    "option.model_loading_timeout",
+    "option.parallel_loading",
+    "option.enable_streaming",
+    "option.pipeline_parallel_degree",
+    "option.use_passive_workers",
+    "option.max_rolling_batch_prefill_tokens",
+    "option.max_tokens",
 )
 _KNOWN = {*_DJL_KEYS, *map(key_of, NAMES)}
 _SERVER_KEYS = (
-    *("inference_address", "management_address", "model_store", "load_models"),
-    *("max_request_size", "chunked_read_timeout", "throttle_error_http_code"),
+    "inference_address",
+    "management_address",
+    "model_store",
+    "load_models",
+    "max_request_size",
+    "chunked_read_timeout",
+    "throttle_error_http_code",
 )
 _NUMBERS = (
-    *("batch_size", "max_batch_delay", "job_queue_size", "minWorkers", "maxWorkers"),
-    *(OPTION + name for name in ("tensor_parallel_degree", "max_rolling_batch_size")),
-    *(OPTION + name for name in ("predict_timeout", "model_loading_timeout")),
+    "batch_size",
+    "max_batch_delay",
+    "job_queue_size",
+    "minWorkers",
+    "maxWorkers",
+    "option.tensor_parallel_degree",
+    "option.max_rolling_batch_size",
+    "option.predict_timeout",
+    "option.model_loading_timeout",
 )
 _LONG_DELAY_MS = 500
 
 
 class Finding(NamedTuple):
+    """One problem in a model directory."""
+
     level: Literal["error", "warning"]
     message: str
 
@@ -58,17 +92,18 @@ def lint(folder: Path) -> list[Finding]:
     pairs = read_pairs(path)
     properties = {key: value.strip() for key, value in pairs}
     findings = [
-        *_spelling(path, pairs),
-        *_entry_point(folder, properties),
-        *_batch_mode(properties),
-        *_workers(properties),
-        *_files(folder),
-        *(_carpool(folder, properties) if (folder / "model" / "carpool").is_dir() else ()),
+        *_check_spelling(path, pairs),
+        *_check_entry_point(folder, properties),
+        *_check_batch_mode(properties),
+        *_check_workers(properties),
+        *_check_files(folder),
     ]
+    if (folder / "model" / "carpool").is_dir():
+        findings += _check_carpool(folder, properties)
     return sorted(Finding(level, redacted(message)) for level, message in findings)
 
 
-def _spelling(path: Path, pairs: list[tuple[str, str]]) -> Iterator[Finding]:
+def _check_spelling(path: Path, pairs: list[tuple[str, str]]) -> Iterator[Finding]:
     if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         yield _error("Java misreads a file with a byte-order mark; save it as plain UTF-8")
     for key, count in Counter(key for key, _ in pairs).items():
@@ -90,7 +125,7 @@ def _spelling(path: Path, pairs: list[tuple[str, str]]) -> Iterator[Finding]:
                 yield Finding("error" if moved else "warning", f"{key} is ignored; write {meant}")
 
 
-def _entry_point(folder: Path, properties: dict[str, str]) -> Iterator[Finding]:
+def _check_entry_point(folder: Path, properties: dict[str, str]) -> Iterator[Finding]:
     if (engine := properties.get("engine")) in ("DeepSpeed", "FasterTransformer"):
         yield _error(f"current images reject engine={engine}; use engine=Python")
     elif engine == "MPI" or properties.get(f"{OPTION}mpi_mode") == "true":
@@ -113,7 +148,7 @@ def _entry_point(folder: Path, properties: dict[str, str]) -> Iterator[Finding]:
         yield _warning("a root model.py is executed three times; load weights in the warm-up only")
 
 
-def _batch_mode(properties: dict[str, str]) -> Iterator[Finding]:
+def _check_batch_mode(properties: dict[str, str]) -> Iterator[Finding]:
     size = _number(properties, "batch_size", 1)
     rolling = properties.get(f"{OPTION}rolling_batch")
     is_rolling = rolling not in (None, "disable", "auto")
@@ -139,15 +174,15 @@ def _batch_mode(properties: dict[str, str]) -> Iterator[Finding]:
         yield _warning("without option.max_rolling_batch_size, Java lets in only 32 requests")
 
 
-def _workers(properties: dict[str, str]) -> Iterator[Finding]:
+def _check_workers(properties: dict[str, str]) -> Iterator[Finding]:
     if f"{OPTION}tensor_parallel_degree" not in properties:
         yield _warning("without option.tensor_parallel_degree, DJL makes it the number of GPUs")
     if not any(key.endswith("maxWorkers") for key in properties):
         yield _warning("without maxWorkers, DJL on a CPU loads more copies of the model under load")
 
 
-def _files(folder: Path) -> Iterator[Finding]:
-    for name in sorted(_required(folder) & {*BUILT_FOR_THE_IMAGE}):
+def _check_files(folder: Path) -> Iterator[Finding]:
+    for name in sorted(_required(folder) & set(BUILT_FOR_THE_IMAGE)):
         yield _error(f"{REQUIREMENTS_FILE} has {name}, which would replace the image's build")
     for path in (folder / PROPERTIES_FILE, folder / REQUIREMENTS_FILE):
         if path.is_file() and (line := line_with_secret(path.read_text(errors="replace"))):
@@ -157,7 +192,7 @@ def _files(folder: Path) -> Iterator[Finding]:
             yield _warning(f"{path.relative_to(folder)} is a link, and tar would not ship its file")
 
 
-def _carpool(folder: Path, properties: dict[str, str]) -> Iterator[Finding]:
+def _check_carpool(folder: Path, properties: dict[str, str]) -> Iterator[Finding]:
     try:
         own = {name: properties[key_of(name)] for name in NAMES if key_of(name) in properties}
         settings = resolve(own, {})

@@ -25,10 +25,29 @@ BUILT_FOR_THE_IMAGE = ("torch", "torchvision", "triton")
 
 _IN_THE_IMAGE = {
     *BUILT_FOR_THE_IMAGE,
-    *("accelerate", "huggingface-hub", "jinja2", "llguidance", "numpy", "packaging", "peft"),
-    *("pillow", "prometheus-client", "psutil", "pydantic", "pyyaml", "regex", "requests"),
-    *("safetensors", "scikit-learn", "scipy", "sentence-transformers", "setuptools"),
-    *("tokenizers", "tqdm", "transformers", "typing-extensions"),
+    "accelerate",
+    "huggingface-hub",
+    "jinja2",
+    "llguidance",
+    "numpy",
+    "packaging",
+    "peft",
+    "pillow",
+    "prometheus-client",
+    "psutil",
+    "pydantic",
+    "pyyaml",
+    "regex",
+    "requests",
+    "safetensors",
+    "scikit-learn",
+    "scipy",
+    "sentence-transformers",
+    "setuptools",
+    "tokenizers",
+    "tqdm",
+    "transformers",
+    "typing-extensions",
 }
 _IMAGE_PYTHON = "3.12"
 _IMAGE_MARKERS = {
@@ -54,7 +73,7 @@ def requirements_text(own: str, settings: Settings, task: str) -> str:
         needed += ["soundfile", "soxr"]
     if "detection" in task or "segmentation" in task:
         needed += ["timm"]
-    if clash := sorted(names_in(own) & {*BUILT_FOR_THE_IMAGE}):
+    if clash := sorted(names_in(own) & set(BUILT_FOR_THE_IMAGE)):
         raise SetupError(
             f"{REQUIREMENTS_FILE} has {clash[0]}, which would replace the image's build; remove it"
         )
@@ -63,7 +82,7 @@ def requirements_text(own: str, settings: Settings, task: str) -> str:
 
 
 def wheels_for(text: str) -> list[Path]:
-    """The requirements and theirs, for the image's Python, but none that the image has.
+    """Wheels of the requirements and their dependencies, except for those in the image.
 
     pip cannot be told what is already installed elsewhere, so this walks the tree itself.
     """
@@ -75,7 +94,7 @@ def wheels_for(text: str) -> list[Path]:
         raise SetupError(f"cannot collect wheels for {REQUIREMENTS_FILE}: {error}") from None
     wanted = [each for each in wanted if _applies(each, set())]
     wheels: dict[str, Path] = {}
-    for requirement in wanted:
+    for requirement in wanted:  # The list grows as dependencies are found.
         if (name := canonicalize_name(requirement.name)) not in wheels:
             requirement.marker = None
             wheels[name] = _fetch(str(requirement), options)
@@ -101,14 +120,17 @@ def _fetch(requirement: str, options: list[str]) -> Path:
     # DeepSpeed comes only as source. The date makes the wheel that pip builds repeatable.
     environment = os.environ | {"SOURCE_DATE_EPOCH": "315532800", "DS_BUILD_OPS": "0"}
     problem = ""
-    for command, pattern in (([*ready_made, "-d"], "*.whl"), (["wheel", "-w"], "*-none-any.whl")):
+    download = [*ready_made, "-d"], "*.whl"
+    build = ["wheel", "-w"], "*-none-any.whl"  # Only a pure wheel is sure to suit the image.
+    for command, pattern in (download, build):
         with tempfile.TemporaryDirectory() as scratch:
             pip = [sys.executable, "-m", "pip", *command, scratch, "--no-deps", *options]
             result = subprocess.run(
                 [*pip, requirement], capture_output=True, text=True, env=environment
             )
-            for wheel in Path(scratch).glob(pattern):
-                (kept := cache_folder() / "wheels").mkdir(parents=True, exist_ok=True)
+            if wheel := next(Path(scratch).glob(pattern), None):
+                kept = cache_folder() / "wheels"
+                kept.mkdir(parents=True, exist_ok=True)
                 return Path(shutil.move(wheel, kept / wheel.name))
         errors = [line for line in result.stderr.splitlines() if "[notice]" not in line and line]
         problem = problem or (errors[-1] if errors else "")

@@ -7,9 +7,25 @@ from pathlib import PurePath
 from carpool.errors import SetupError
 
 _PRIVATE_NAMES = (
-    *(".*", "__pycache__", "venv", "*.env", "*.pem", "*.key", "*.p12", "*.pfx", "*.jks"),
-    *("id_rsa*", "id_ed25519*", "id_ecdsa*", "credentials", "credentials.json", "secrets.json"),
-    *("token", "token.txt", "stored_tokens", "*accesskeys.csv"),
+    ".*",
+    "__pycache__",
+    "venv",
+    "*.env",
+    "*.pem",
+    "*.key",
+    "*.p12",
+    "*.pfx",
+    "*.jks",
+    "id_rsa*",
+    "id_ed25519*",
+    "id_ecdsa*",
+    "credentials",
+    "credentials.json",
+    "secrets.json",
+    "token",
+    "token.txt",
+    "stored_tokens",
+    "*accesskeys.csv",
 )
 _SECRET = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}"

@@ -12,16 +12,32 @@ from carpool_deploy.bundles.secret_scanner import is_private
 
 _BASE_FOLDER = "base"
 _DESCRIPTION = (
-    *("*config.json", "token*.json", "vocab*", "merges.txt", "*_tokens*.json", "modules.json"),
-    *("config_*.json", "normalizer.json", "compiled.json", "tekken.json", "chat_template*"),
-    *("*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "LICENSE*", "NOTICE*", "USE_POLICY*"),
+    "*config.json",
+    "token*.json",
+    "vocab*",
+    "merges.txt",
+    "*_tokens*.json",
+    "modules.json",
+    "config_*.json",
+    "normalizer.json",
+    "compiled.json",
+    "tekken.json",
+    "chat_template*",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.codes",
+    "*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+    "USE_POLICY*",
 )
 _SAFE_WEIGHTS = ("model*.safetensors*", "adapter_model.safetensors", "[0-9]*.pt", "[0-9]*.pt2")
 _PICKLED_WEIGHTS = ("pytorch_model*.bin*", "adapter_model.bin")
 
 
 def model_files(settings: Settings) -> dict[str, Path | bytes]:
-    """By their names in a bundle. An adapter is at the root, with its base model in a folder."""
+    """Files by their names in a bundle. An adapter is at the root, its base in a folder."""
     checkpoint = Checkpoint.find(settings)
     files = _files_of(checkpoint)
     if not checkpoint.adapter:
@@ -40,7 +56,8 @@ def _files_of(checkpoint: Checkpoint) -> dict[str, Path | bytes]:
     code = ("*.py",) if settings.trust_remote_code else ()
     stages = [module["path"] for module in checkpoint.read_json("modules.json") or []]
     folders = ["", "additional_chat_templates", *(path for path in stages if ".." not in path)]
-    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS)[: 1 + settings.allow_pickle]:
+    formats = [_SAFE_WEIGHTS, _PICKLED_WEIGHTS] if settings.allow_pickle else [_SAFE_WEIGHTS]
+    for weights in formats:
         patterns = (*_DESCRIPTION, *code, *weights)
         root = _on_disk(checkpoint, [str(Path(f, p)) for f in folders for p in patterns])
         found = [

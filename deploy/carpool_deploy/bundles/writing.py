@@ -14,7 +14,7 @@ from carpool_deploy.bundles.bundle import MANIFEST
 from carpool_deploy.bundles.contents import Contents, Source, digest_of, size_of
 
 _ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
-_FIRST_OF_1980 = 315532800  # The earliest date that zip, and so pip, can store
+_FIRST_OF_1980 = 315532800  # This is the earliest date that zip, and so pip, can store.
 
 
 def write(contents: Contents, output: Path) -> None:
@@ -26,7 +26,10 @@ def write(contents: Contents, output: Path) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".carpool-") as scratch:
             whole = Path(scratch, "new")
-            (write_archive if is_archive else _write_folder)(contents, whole)
+            if is_archive:
+                write_archive(contents, whole)
+            else:
+                _write_folder(contents, whole)
             if output.is_dir():
                 output.rename(Path(scratch, "old"))
             whole.replace(output)
@@ -58,7 +61,7 @@ def _write_folder(contents: Contents, folder: Path) -> None:
 
 
 def _is_replaceable(output: Path, is_archive: bool) -> bool:
-    """An earlier bundle, unless somebody has since edited it or added to it."""
+    """Whether the output is an earlier bundle that nobody has since edited or added to."""
     try:
         if is_archive:
             with tarfile.open(output) as tar:

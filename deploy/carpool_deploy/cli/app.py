@@ -75,7 +75,7 @@ def main() -> None:
 
     @atexit.register  # The first to be registered is the last to run.
     def skip_teardown() -> None:
-        """Python would spend two seconds on taking torch and transformers apart."""
+        """Exits at once, since Python would spend two seconds unloading torch and transformers."""
         with suppress(OSError):
             sys.stdout.flush()
             os._exit(status)
@@ -96,7 +96,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def _with_djl_mode(arguments: list[str]) -> list[str]:
-    """Typer has no options whose value may be left out."""
+    """Gives a bare `--djl` its value, since Typer has no option whose value may be left out."""
     completed = []
     for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
         is_bare = following.startswith("-") or (

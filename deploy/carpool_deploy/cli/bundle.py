@@ -45,7 +45,8 @@ def bundle(
         raise SetupError("give either -o model.tar.gz or --check DIR")
     if check:
         findings = lint(unpacked(check))
-        print(escape_control_chars("\n".join(map(": ".join, findings))) or "No traps found.")
+        lines = [f"{finding.level}: {finding.message}" for finding in findings]
+        print(escape_control_chars("\n".join(lines)) or "No traps found.")
         raise typer.Exit(any(finding.level == "error" for finding in findings))
     assert output
     opened = Bundle.open(source)

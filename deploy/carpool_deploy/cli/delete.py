@@ -1,10 +1,6 @@
 """`carpool delete`."""
 
-from carpool_deploy.cli.options import (
-    BucketOption,
-    NameArgument,
-    RegionOption,
-)
+from carpool_deploy.cli.options import BucketOption, NameArgument, RegionOption
 
 
 def delete(name: NameArgument, region: RegionOption = None, bucket: BucketOption = None) -> None:

@@ -5,10 +5,7 @@ from typing import Annotated
 
 import typer
 
-from carpool_deploy.cli.options import (
-    NameArgument,
-    RegionOption,
-)
+from carpool_deploy.cli.options import NameArgument, RegionOption
 from carpool_deploy.terminal import say
 
 
@@ -20,8 +17,8 @@ def logs(
 ) -> None:
     """Print an endpoint's last log lines."""
     from carpool_deploy.aws.account import Account
-    from carpool_deploy.sagemaker.status import endpoint_log_lines
-    from carpool_deploy.sagemaker.status import follow as follow_log
+    from carpool_deploy.sagemaker.logs import endpoint_log_lines
+    from carpool_deploy.sagemaker.logs import follow as follow_log
 
     account = Account(region)
     more = follow_log(account, name) if follow else ()

@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from carpool_deploy.cli.options import (
-    RegionOption,
-)
+from carpool_deploy.cli.options import RegionOption
 from carpool_deploy.terminal import escape_control_chars
 
 

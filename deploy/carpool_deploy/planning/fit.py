@@ -1,4 +1,4 @@
-"""Chooses the degree for one instance type, or refuses a model that cannot fit on it."""
+"""Chooses the tensor-parallel degree for an instance type, or refuses a model that cannot fit."""
 
 import re
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from carpool_deploy.terminal import say
 
 _GIB_PER_CORE = {"c": 2, "m": 4, "r": 8}
 _CPU_TYPE = re.compile(r"ml\.([cmr])\d[a-z]*\.(\d*)(x?)large")
-_NOT_FOR_THE_IMAGE = re.compile(r"ml\.(inf|trn|dl|[cmr]\dg)")
+_UNSUPPORTED_TYPE = re.compile(r"ml\.(inf|trn|dl|[cmr]\dg)")
 _WORKING_BYTES = 3 * GIB
 
 
@@ -28,7 +28,7 @@ def has_gpus(instance_type: str) -> bool:
 def choose_degree(
     settings: Settings, task: str, instance_type: str, stated: int | Literal["max"] | None
 ) -> int:
-    if _NOT_FOR_THE_IMAGE.match(instance_type):
+    if _UNSUPPORTED_TYPE.match(instance_type):
         raise SetupError(f"the LMI image is for x86 and NVIDIA GPUs, so not for {instance_type}")
     config = Checkpoint.find(settings, only_json=True).config()
     instance = next((each for each in INSTANCES if each.name == instance_type), None)
@@ -61,12 +61,11 @@ def _degree_on_gpus(
     if not placed.fits:
         fitting = [each for each in INSTANCES if place(footprint, each, settings, length).fits]
         smallest = min(fitting, key=lambda each: each.gpus * each.gpu_bytes, default=None)
+        advice = f"it fits on {smallest.name}, and " if smallest else ""
         raise SetupError(
             f"{settings.model_name} does not fit on {instance.name} at degree {placed.degree}: its "
             f"weights take {placed.weight_bytes_per_gpu / GIB:.1f} of each GPU's "
-            f"{instance.gpu_bytes / GIB:.1f} GiB; "
-            + (f"it fits on {smallest.name}, and " if smallest else "")
-            + "carpool plan lists every type"
+            f"{instance.gpu_bytes / GIB:.1f} GiB; {advice}carpool plan lists every type"
         )
     say(
         f"{settings.model_name} on {instance.name}: degree {placed.degree}, room for "
@@ -81,13 +80,14 @@ def _check_whole_model(
     if instance:
         room = instance.gpu_bytes
     elif match := _CPU_TYPE.fullmatch(instance_type):
-        cores = 4 * int(match[2] or 1) if match[3] else 2
-        room = cores * _GIB_PER_CORE[match[1]] * GIB
+        family, multiple, is_xlarge = match.groups()
+        cores = 4 * int(multiple or 1) if is_xlarge else 2
+        room = cores * _GIB_PER_CORE[family] * GIB
     else:
         say(f"The memory of {instance_type} is unknown here, so the model's fit is unchecked.")
         return
-    is_wide = settings.dtype == "float32" or (settings.dtype == "auto" and not instance)
-    weights = parameter_count(config, settings) * (4 if is_wide else 2)
+    is_float32 = settings.dtype == "float32" or (settings.dtype == "auto" and not instance)
+    weights = parameter_count(config, settings) * (4 if is_float32 else 2)
     if weights + _WORKING_BYTES > room:
         raise SetupError(
             f"{settings.model_name} does not fit on {instance_type}: it needs about "

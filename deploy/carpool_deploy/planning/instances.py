@@ -7,6 +7,8 @@ from carpool.platform.units import MIB
 
 @dataclass(frozen=True)
 class Instance:
+    """An instance type and its GPUs. `gpu_bytes` is the memory of each one."""
+
     name: str
     gpu: str
     gpu_bytes: int
@@ -17,7 +19,7 @@ class Instance:
         return self.gpu != "T4"
 
 
-# The N of ml.FAMILY.Nxlarge, and the GPUs at that size.
+# These map the N of ml.FAMILY.Nxlarge to the number of GPUs at that size.
 _G4 = {1: 1, 2: 1, 4: 1, 8: 1, 16: 1, 12: 4}
 _G5 = {**_G4, 24: 4, 48: 8}
 _G7 = {2: 1, 4: 1, 8: 1, 12: 2, 24: 4, 48: 8}

@@ -1,4 +1,4 @@
-"""Chooses a degree for each instance type, and says how many requests then fit."""
+"""Chooses a tensor-parallel degree for each instance type, and says how many requests fit."""
 
 from dataclasses import asdict, dataclass
 from itertools import groupby
@@ -29,6 +29,8 @@ _ENOUGH_REQUESTS = 16
 
 @dataclass(frozen=True)
 class Placement:
+    """How a model would be laid out on one instance type, and what it could then serve."""
+
     instance: str
     gpu: str
     gpus: int
@@ -107,9 +109,7 @@ def show(plan: dict[str, Any]) -> None:
     table = Table("instance", "GPUs", "fits", box=box.SIMPLE, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in ("degree", "GiB/GPU", "KV tokens", "requests"):
         table.add_column(heading, justify="right")
-    for _, alike in groupby(
-        plan["instances"], lambda row: (row["instance"].split(".")[1], row["gpus"])
-    ):
+    for _, alike in groupby(plan["instances"], _family_and_gpus):
         row = next(alike)
         table.add_row(
             row["instance"],
@@ -125,3 +125,7 @@ def show(plan: dict[str, Any]) -> None:
         "Larger sizes with the same GPUs hold the same. GiB/GPU is weights. KV tokens are per copy "
         "of the model; requests are at once, over all copies."
     )
+
+
+def _family_and_gpus(row: dict[str, Any]) -> tuple[str, int]:
+    return row["instance"].split(".")[1], row["gpus"]

@@ -23,6 +23,8 @@ from carpool_deploy.terminal import say
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """A SageMaker model that is yet to be created: its files, their place, and the request."""
+
     task: str
     contents: Contents
     storage: Storage
@@ -43,7 +45,7 @@ def plan_model(account: Account, asked: Deployment, archive_only: bool = False) 
         task, with_weights = settings.task, False
     else:
         task = task_of(settings)
-        settings = _with_degree(settings, task, asked, bundle)
+        settings = _with_tensor_parallel_degree(settings, task, asked, bundle)
     contents = gather(bundle, settings, task, asked.mode, with_weights, asked.network_isolation)
     as_prefix = contents.has_weights and not archive_only
     container: Json = {"Image": image, "Environment": _environment(contents, settings, asked)}
@@ -59,7 +61,7 @@ def plan_model(account: Account, asked: Deployment, archive_only: bool = False) 
         request["VpcConfig"] = {"Subnets": sorted(asked.subnets), "SecurityGroupIds": groups}
     if asked.network_isolation:
         request["EnableNetworkIsolation"] = True
-    request = _named("ModelName", asked, request)
+    request = _with_hashed_name("ModelName", asked, request)
     contract.check("sagemaker", "create_model", request)
     return ModelPlan(task, contents, storage, as_prefix, request)
 
@@ -87,7 +89,7 @@ def plan_config(asked: Deployment, model: ModelPlan) -> Json:
         }
     else:
         variant["RoutingConfig"] = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
-    request = _named("EndpointConfigName", asked, request)
+    request = _with_hashed_name("EndpointConfigName", asked, request)
     contract.check("sagemaker", "create_endpoint_config", request)
     return request
 
@@ -129,7 +131,8 @@ def _environment(contents: Contents, settings: Settings, asked: Deployment) -> d
 def _is_gated(model_id: str) -> bool:
     from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
 
-    if model_id.startswith("s3://") or not get_token():  # Then it has been read without one.
+    # With no token here, the model's config has already been read without one.
+    if model_id.startswith("s3://") or not get_token():
         return False
     try:
         get_hf_file_metadata(hf_hub_url(model_id, "config.json"), token=False)
@@ -138,7 +141,9 @@ def _is_gated(model_id: str) -> bool:
     return False
 
 
-def _with_degree(settings: Settings, task: str, asked: Deployment, bundle: Bundle) -> Settings:
+def _with_tensor_parallel_degree(
+    settings: Settings, task: str, asked: Deployment, bundle: Bundle
+) -> Settings:
     key = "tensor_parallel_degree"
     is_stated = key in asked.settings or f"option.{key}" in bundle.properties
     stated = settings.tensor_parallel_degree if is_stated or key in settings.changed() else None
@@ -146,7 +151,7 @@ def _with_degree(settings: Settings, task: str, asked: Deployment, bundle: Bundl
     return replace(settings, tensor_parallel_degree=degree)
 
 
-def _named(key: str, asked: Deployment, request: Json) -> Json:
+def _with_hashed_name(key: str, asked: Deployment, request: Json) -> Json:
     request = request | {"Tags": asked.aws_tags}
     digest = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
     return {key: name_prefix(asked.name) + digest[:12], **request}

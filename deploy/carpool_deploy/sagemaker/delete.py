@@ -27,11 +27,11 @@ def remove_all(account: Account, name: str, bucket: str | None = None) -> None:
         Scaling(account, name).remove()
         resources.delete_endpoint()
     for kind, names in ((CONFIG, configs), (MODEL, models)):
-        for each in names:
-            resources.delete(kind, each)
+        for resource_name in names:
+            resources.delete(kind, resource_name)
     objects = 0
-    for each in sorted(buckets | {bucket or account.default_bucket}):
-        storage = Storage(account, name, each)
+    for bucket_name in sorted(buckets | {bucket or account.default_bucket}):
+        storage = Storage(account, name, bucket_name)
         if removed := storage.remove():
             say(f"Deleted {removed} objects in {storage.url}")
             objects += removed

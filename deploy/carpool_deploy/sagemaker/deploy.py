@@ -9,10 +9,10 @@ from carpool_deploy.aws.dry_run import DryRun
 from carpool_deploy.client.client import Client
 from carpool_deploy.sagemaker.create_requests import plan_config, plan_model
 from carpool_deploy.sagemaker.deployment import Deployment
+from carpool_deploy.sagemaker.logs import endpoint_log_lines, say_last_lines
 from carpool_deploy.sagemaker.resources import CONFIG, MODEL, Resources, data_url
 from carpool_deploy.sagemaker.scaling import Scaling
 from carpool_deploy.sagemaker.smoke import smoke_call
-from carpool_deploy.sagemaker.status import endpoint_log_lines, say_last_lines
 from carpool_deploy.terminal import say
 
 _LOG_LINES = 30
@@ -36,7 +36,10 @@ def deploy(
 
 
 class Rollout:
-    """Every step first looks at what is there, so running again is always safe."""
+    """One attempt to bring an endpoint to the state that a `Deployment` describes.
+
+    Every step first looks at what exists, so running again is always safe.
+    """
 
     def __init__(self, account: Account, asked: Deployment, client: Client) -> None:
         self._account, self._asked, self._client = account, asked, client
@@ -58,13 +61,14 @@ class Rollout:
                 with suppress(CarpoolError):
                     lines = endpoint_log_lines(self._account, self._asked.name, _LOG_LINES)
                     say_last_lines(lines)
-            say(self._costs())
+            say(self._describe_costs())
             raise
 
     def _converge(self, found: Json | None) -> None:
         name = self._asked.name
         endpoint = self._resources.settled(found)
-        if endpoint and endpoint["EndpointStatus"] == "Failed":  # Nothing else can be done with it.
+        # SageMaker can only delete a failed endpoint, and cannot update it.
+        if endpoint and endpoint["EndpointStatus"] == "Failed":
             self._resources.delete_endpoint()
             endpoint = None
         is_current = endpoint and self._is_serving_ours(endpoint)
@@ -83,7 +87,7 @@ class Rollout:
             smoke_call(self._account, self._client, self._model.task, self._asked.asynchronous)
         self._remove_earlier_versions()
         if not isinstance(self._account, DryRun):
-            flag = " --async" * self._asked.asynchronous
+            flag = " --async" if self._asked.asynchronous else ""
             say(f"Try: carpool invoke --endpoint {name}{flag} --region {self._account.region}")
 
     def _create(self) -> None:
@@ -143,7 +147,7 @@ class Rollout:
                     self._resources.delete(kind, name)
         self._model.storage.remove(keep_url=data_url(self._model.request))
 
-    def _costs(self) -> str:
+    def _describe_costs(self) -> str:
         name, storage = self._asked.name, self._model.storage
         try:
             endpoint = self._resources.endpoint()
@@ -152,7 +156,8 @@ class Rollout:
         except CarpoolError:
             costs = [f"the instances of {name}, if it exists"]
         with suppress(CarpoolError):
-            costs += [f"the files in {storage.url}"] if storage.keys() else []
+            if storage.keys():
+                costs.append(f"the files in {storage.url}")
         if not costs:
             return "Nothing costs money."
         bucket = f" --bucket {storage.bucket}" if self._asked.bucket else ""

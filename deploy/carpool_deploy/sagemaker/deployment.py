@@ -1,4 +1,4 @@
-"""What the user asks for."""
+"""The options of a deployment, and the checks on them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ VARIANT = "AllTraffic"
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """The keyword arguments of `deploy`. docs/deploying.md says what each one does."""
+    """The endpoint that the user asks for. docs/deploying.md describes each field."""
 
     name: str
     model_id: str | os.PathLike[str] | None = None
@@ -39,24 +39,22 @@ class Deployment:
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        scaling = self.scaling
-        for is_wrong, problem in (
-            (self.instances < 1, "--instances must be at least 1"),
-            (self.target_concurrency < 1, "--target-concurrency must be at least 1"),
-            (
-                bool(self.subnets) != bool(self.security_groups),
-                "--subnet needs --security-group",
-            ),
-            (self.min_instances == 0 and not self.asynchronous, "scaling to zero needs --async"),
-            (scaling and not 0 <= scaling[0] <= scaling[1] > 0, "--max-instances is too low"),
-            (self.send_token and self.network_isolation, "an isolated endpoint cannot use a token"),
-            (
-                any(key.startswith(("carpool:", "aws:")) for key in self.tags),
-                "a tag is reserved",
-            ),
-        ):
-            if is_wrong:
-                raise SetupError(problem)
+        if self.instances < 1:
+            raise SetupError("--instances must be at least 1")
+        if self.target_concurrency < 1:
+            raise SetupError("--target-concurrency must be at least 1")
+        if bool(self.subnets) != bool(self.security_groups):
+            raise SetupError("--subnet needs --security-group")
+        if self.min_instances == 0 and not self.asynchronous:
+            raise SetupError("scaling to zero needs --async")
+        if self.scaling:
+            fewest, most = self.scaling
+            if fewest < 0 or most < max(fewest, 1):
+                raise SetupError("--max-instances is too low")
+        if self.send_token and self.network_isolation:
+            raise SetupError("an isolated endpoint cannot use a token")
+        if any(key.startswith(("carpool:", "aws:")) for key in self.tags):
+            raise SetupError("a tag is reserved")
 
     @property
     def scaling(self) -> tuple[int, int] | None:

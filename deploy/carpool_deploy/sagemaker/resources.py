@@ -10,11 +10,13 @@ from carpool_deploy.terminal import say
 
 POLL_SECONDS = 15
 
-_IN_MOTION = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+_TRANSITIONAL_STATUSES = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 _POLLS_PER_REPORT = 4
 
 
 class Kind(NamedTuple):
+    """A kind of SageMaker resource, as boto3 spells it in method names and in keys."""
+
     api_name: str
     key: str
 
@@ -24,6 +26,8 @@ MODEL = Kind("model", "Model")
 
 
 class Resources:
+    """The endpoint, endpoint configs and models that belong to one deployment's name."""
+
     def __init__(self, account: Account, name: str) -> None:
         check_name(name)
         self.account = account
@@ -41,13 +45,17 @@ class Resources:
         return endpoint
 
     def settled(self, endpoint: Json | None) -> Json | None:
-        """boto3's waiter would call a rollback a success, and wait out one that has failed."""
+        """Waits until the endpoint has stopped changing.
+
+        boto3's waiter would take a rollback for a success, and keep waiting after a failed one.
+        """
         polls = 0
-        while endpoint and (status := endpoint["EndpointStatus"]) in _IN_MOTION:
+        while endpoint and (status := endpoint["EndpointStatus"]) in _TRANSITIONAL_STATUSES:
             if polls % _POLLS_PER_REPORT == 0:
                 say(f"{self.name}: {status} ({polls * POLL_SECONDS // 60} min)")
             self.account.pause(POLL_SECONDS)
-            endpoint, polls = self.endpoint(), polls + 1
+            endpoint = self.endpoint()
+            polls += 1
         return endpoint
 
     def delete_endpoint(self) -> None:
@@ -63,8 +71,9 @@ class Resources:
         )
 
     def ensure(self, kind: Kind, request: Json) -> None:
-        if not self.describe(kind, name := request[f"{kind.key}Name"]):
-            say(f"Creating the {_spoken(kind)} {name}")
+        name = request[f"{kind.key}Name"]
+        if not self.describe(kind, name):
+            say(f"Creating the {_display_name(kind)} {name}")
             self.account.call("sagemaker", f"create_{kind.api_name}", **request)
 
     def names(self, kind: Kind) -> list[str]:
@@ -79,7 +88,7 @@ class Resources:
         ]
 
     def delete(self, kind: Kind, name: str) -> None:
-        say(f"Deleting the {_spoken(kind)} {name}")
+        say(f"Deleting the {_display_name(kind)} {name}")
         self.account.find("sagemaker", f"delete_{kind.api_name}", **{f"{kind.key}Name": name})
 
     def tags(self, arn: str) -> list[Json]:
@@ -95,5 +104,5 @@ def data_url(model: Json) -> str:
     return str(container.get("ModelDataUrl") or source["S3Uri"])
 
 
-def _spoken(kind: Kind) -> str:
+def _display_name(kind: Kind) -> str:
     return kind.api_name.replace("_", " ")

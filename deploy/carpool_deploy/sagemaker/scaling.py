@@ -5,17 +5,20 @@ from carpool_deploy.sagemaker.deployment import VARIANT, Deployment
 from carpool_deploy.terminal import say
 
 _SERVICE = "application-autoscaling"
-_TRACKING, _WAKING = "carpool-load", "carpool-wake"
+_TRACKING_POLICY = "carpool-load"
+_WAKE_POLICY = "carpool-wake"
 _CONCURRENCY = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
 # A new instance takes minutes to load, so one is added quickly and given up slowly.
 _COOLDOWNS = {"ScaleOutCooldown": 120, "ScaleInCooldown": 600}
 
 
 class Scaling:
+    """The autoscaling of one endpoint: its scalable target, its policies and its alarm."""
+
     def __init__(self, account: Account, name: str) -> None:
         self._account = account
         self._name = name
-        self._alarm = f"{_WAKING}-{name}"
+        self._alarm = f"{_WAKE_POLICY}-{name}"
         self._target = {
             "ServiceNamespace": "sagemaker",
             "ResourceId": f"endpoint/{name}/variant/{VARIANT}",
@@ -27,18 +30,19 @@ class Scaling:
         del request["ResourceId"]
         try:
             targets = self._call("describe_scalable_targets", **request)["ScalableTargets"]
-        except AwsError as error:  # Who never scales needs no permission for it.
+        except AwsError as error:
+            # A user who does not use autoscaling should need no permission for it.
             if error.aws_code.startswith("AccessDenied"):
                 return None
             raise
         return (targets[0]["MinCapacity"], targets[0]["MaxCapacity"]) if targets else None
 
     def apply(self, asked: Deployment) -> None:
-        """Changes only what differs. Scaling that the user set up by hand is theirs."""
+        """Changes only what differs. It leaves alone scaling that the user set up by hand."""
         bounds = self.bounds()
         policies = self._policies() if bounds else {}
         if not asked.scaling:
-            if _TRACKING in policies:
+            if _TRACKING_POLICY in policies:
                 self.remove()
             return
         fewest, most = asked.scaling
@@ -47,18 +51,20 @@ class Scaling:
             limits = {"MinCapacity": fewest, "MaxCapacity": most}
             self._call("register_scalable_target", **self._target, **limits)
         tracking = self._tracking(asked)
-        current = policies.get(_TRACKING, {}).get("TargetTrackingScalingPolicyConfiguration", {})
+        current = policies.get(_TRACKING_POLICY, {}).get(
+            "TargetTrackingScalingPolicyConfiguration", {}
+        )
         if any(current.get(key) != value for key, value in tracking.items()):
-            self._put(_TRACKING, "TargetTrackingScaling", tracking)
-        if fewest == 0 and not (_WAKING in policies and self._has_alarm()):
+            self._put_policy(_TRACKING_POLICY, "TargetTrackingScaling", tracking)
+        if fewest == 0 and not (_WAKE_POLICY in policies and self._has_alarm()):
             self._wake_on_backlog()
 
     def remove(self) -> bool:
-        """Deregistering takes the policies with it, but not an alarm of our own."""
+        """Returns whether there was any. AWS deletes the policies too, but not Carpool's alarm."""
         if not self.bounds():
             return False
         say("Removing the autoscaling")
-        if _WAKING in self._policies():
+        if _WAKE_POLICY in self._policies():
             self._account.find("cloudwatch", "delete_alarms", AlarmNames=[self._alarm])
         self._call("deregister_scalable_target", **self._target)
         return True
@@ -84,7 +90,7 @@ class Scaling:
             "cloudwatch",
             "put_metric_alarm",
             AlarmName=self._alarm,
-            AlarmActions=[self._put(_WAKING, "StepScaling", steps)["PolicyARN"]],
+            AlarmActions=[self._put_policy(_WAKE_POLICY, "StepScaling", steps)["PolicyARN"]],
             **self._metric("HasBacklogWithoutCapacity"),
             Period=60,
             EvaluationPeriods=1,
@@ -108,7 +114,7 @@ class Scaling:
         listed = self._call("describe_scaling_policies", **self._target)["ScalingPolicies"]
         return {policy["PolicyName"]: policy for policy in listed}
 
-    def _put(self, name: str, kind: str, configuration: Json) -> Json:
+    def _put_policy(self, name: str, kind: str, configuration: Json) -> Json:
         policy = {
             "PolicyName": name,
             "PolicyType": kind,

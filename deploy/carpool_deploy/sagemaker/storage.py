@@ -17,6 +17,8 @@ _MOST_PER_DELETE = 1000
 
 
 class Storage:
+    """The S3 prefix that holds one deployment's bundles."""
+
     def __init__(
         self, account: Account, name: str, bucket: str | None = None, kms_key: str | None = None
     ) -> None:
@@ -26,7 +28,7 @@ class Storage:
             raise SetupError(f"--bucket takes only a bucket's name, not {quote(bucket)}")
         self._prefix = f"carpool/{name}/"
         self.url = f"s3://{self.bucket}/{self._prefix}"
-        # Apart from the bundles, because results are the user's and outlive the endpoint.
+        # Results lie apart from the bundles, because they must outlive the endpoint.
         self.results_url = f"s3://{self.bucket}/carpool-results/{name}/"
         self.encryption = (
             {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
@@ -37,7 +39,7 @@ class Storage:
         return folder if as_prefix else folder + _ARCHIVE
 
     def put(self, contents: Contents, as_prefix: bool) -> None:
-        """Whatever is already there stays, so an interrupted upload goes on where it stopped."""
+        """Uploads only what is missing, so an interrupted upload goes on where it stopped."""
         self._ensure_bucket()
         folder, stored = self._folder(contents, as_prefix), self.keys()
         if not as_prefix:
@@ -51,10 +53,10 @@ class Storage:
             source, metadata = contents.files[name], {"sha256": contents.digests[name]}
             if size_of(source) >= _WORTH_COPYING_BYTES:
                 say(f"  {name} ({size_of(source) / MIB:,.0f} MiB)")
-                if twin := self._twin(name, metadata, stored):
+                if old_key := self._earlier_copy(name, metadata, stored):
                     options = self.encryption | {"MetadataDirective": "REPLACE"}
                     self._account.copy(
-                        self.bucket, twin, folder + name, Metadata=metadata, **options
+                        self.bucket, old_key, folder + name, Metadata=metadata, **options
                     )
                     continue
             with open_source(source) as content:
@@ -65,9 +67,8 @@ class Storage:
 
     def keys(self) -> set[str]:
         request = {"Bucket": self.bucket, "Prefix": self._prefix}
-        return {
-            o["Key"] for o in self._account.listed("s3", "list_objects_v2", "Contents", **request)
-        }
+        objects = self._account.listed("s3", "list_objects_v2", "Contents", **request)
+        return {entry["Key"] for entry in objects}
 
     def remove(self, keep_url: str | None = None) -> int:
         """Returns how many objects it deleted."""
@@ -80,21 +81,24 @@ class Storage:
             reply = self._account.call(
                 "s3", "delete_objects", Bucket=self.bucket, Delete={"Objects": batch}
             )
-            for error in reply.get("Errors", []):
+            if errors := reply.get("Errors"):
+                error = errors[0]
                 raise SetupError(f"cannot delete {urls[error['Key']]}: {error['Message']}")
         return len(unused)
 
     def _folder(self, contents: Contents, as_prefix: bool) -> str:
-        return f"{self._prefix}{contents.digest[:16]}{'-files' * as_prefix}/"
+        suffix = "-files" if as_prefix else ""
+        return f"{self._prefix}{contents.digest[:16]}{suffix}/"
 
     def _put_archive(self, contents: Contents, key: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            write_archive(contents, archive := Path(scratch, _ARCHIVE))
+            archive = Path(scratch, _ARCHIVE)
+            write_archive(contents, archive)
             say(f"Uploading {size_of(archive) / MIB:,.1f} MiB to s3://{self.bucket}/{key}")
             with archive.open("rb") as content:
                 self._account.upload(content, self.bucket, key, **self.encryption)
 
-    def _twin(self, name: str, metadata: dict[str, str], stored: set[str]) -> str | None:
+    def _earlier_copy(self, name: str, metadata: dict[str, str], stored: set[str]) -> str | None:
         """The same file in an earlier bundle, so that a new setting does not resend the weights."""
         for key in sorted(key for key in stored if key.endswith(f"/{name}")):
             head = self._account.call("s3", "head_object", Bucket=self.bucket, Key=key)
@@ -115,7 +119,7 @@ class Storage:
             raise SetupError(f"there is no bucket {self.bucket}; create it, or leave out --bucket")
         say(f"Creating the bucket {self.bucket}")
         region = self._account.region
-        where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
-        self._account.call(
-            "s3", "create_bucket", Bucket=self.bucket, **({} if region == "us-east-1" else where)
-        )
+        request: Json = {"Bucket": self.bucket}
+        if region != "us-east-1":  # S3 refuses its default region as a constraint.
+            request["CreateBucketConfiguration"] = {"LocationConstraint": region}
+        self._account.call("s3", "create_bucket", **request)

@@ -23,8 +23,8 @@ from carpool_deploy.client.bodies import encode
 from carpool_deploy.planning.fit import has_gpus
 from carpool_deploy.sagemaker.create_requests import plan_model
 from carpool_deploy.sagemaker.deployment import Deployment
+from carpool_deploy.sagemaker.logs import last_lines, say_last_lines
 from carpool_deploy.sagemaker.resources import MODEL, POLL_SECONDS, Resources
-from carpool_deploy.sagemaker.status import last_lines, say_last_lines
 from carpool_deploy.terminal import say
 
 # Payload size times concurrency may not pass 100.

@@ -14,14 +14,14 @@ _ARRIVALS = 4000
 
 
 def best_delay_ms(batch_seconds: dict[int, float], size: int) -> int:
-    """The shortest delay whose slow requests are within 5% of the best's."""
+    """The shortest delay whose 95th percentile of latency is within 5% of the best."""
     sizes = sorted(batch_seconds)
     seconds = np.interp(range(size + 1), sizes, [batch_seconds[n] for n in sizes]).tolist()
     gap = random.Random(0).expovariate
     rate = _SHARE_OF_CAPACITY * size / seconds[size]
     arrivals = list(accumulate(gap(rate) for _ in range(_ARRIVALS)))
-    slow = {delay: _replay(arrivals, seconds, delay / 1000) for delay in _DELAYS_MS}
-    return next(delay for delay in _DELAYS_MS if slow[delay] <= 1.05 * min(slow.values()))
+    p95 = {delay: _replay(arrivals, seconds, delay / 1000) for delay in _DELAYS_MS}
+    return next(delay for delay in _DELAYS_MS if p95[delay] <= 1.05 * min(p95.values()))
 
 
 def _replay(arrivals: list[float], seconds: list[float], delay: float) -> float:

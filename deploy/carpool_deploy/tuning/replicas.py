@@ -12,6 +12,8 @@ from carpool_deploy.tuning.trial import Finished, Load, Sample, measure
 
 
 class Replicas:
+    """Several copies of the model, each in its own process, that run a trial at the same time."""
+
     def __init__(self, settings: Settings, count: int, sample: Sample) -> None:
         context = multiprocessing.get_context("spawn")
         self._links, self._processes = [], []

@@ -54,8 +54,9 @@ def verdict(result: Result) -> str:
     text = f"{chosen['inputs_per_s']:,.1f} inputs a second, 95% within {chosen['p95_ms']:,.0f} ms"
     if cost := chosen["cost_per_million"]:
         text += f", at {cost:.3g} per million {result['cost_unit']}"
-    missed = f" Nothing met the goal of {result['goal_ms']} ms; this is the quickest."
-    return f"{text}." + missed * (not result["meets_goal"])
+    if result["meets_goal"]:
+        return f"{text}."
+    return f"{text}. Nothing met the goal of {result['goal_ms']} ms; this is the quickest."
 
 
 def settings_text(result: Result) -> str:
@@ -63,7 +64,7 @@ def settings_text(result: Result) -> str:
 
 
 def write_settings(source: Path, overrides: Result, settings: dict[str, str]) -> Path:
-    """Into the current folder, with what they were measured under. Comments stay as they are."""
+    """Writes the settings and the overrides to the current folder's file, keeping its comments."""
     text = decode_text((source / PROPERTIES_FILE).read_bytes(), "latin-1")
     properties = javaproperties.PropertiesFile.loads(text)
     properties.update({key_of(name): str(overrides[name]) for name in overrides} | settings)
@@ -73,9 +74,16 @@ def write_settings(source: Path, overrides: Result, settings: dict[str, str]) ->
 
 
 def page(result: Result) -> str:
-    columns = {"replicas": "Copies", "rows": "Batch cap", "tokens": "Token budget"}
-    columns |= {"shapes": "Shapes", "inputs_per_s": "Inputs/s", "new_tokens_per_s": "Tokens/s"}
-    columns |= {"p95_ms": "p95 ms", "cost_per_million": f"Per million {result['cost_unit']}"}
+    columns = {
+        "replicas": "Copies",
+        "rows": "Batch cap",
+        "tokens": "Token budget",
+        "shapes": "Shapes",
+        "inputs_per_s": "Inputs/s",
+        "new_tokens_per_s": "Tokens/s",
+        "p95_ms": "p95 ms",
+        "cost_per_million": f"Per million {result['cost_unit']}",
+    }
     shown = [key for key in columns if any(trial[key] for trial in result["trials"])]
     rows = "".join(
         f"<tr{_mark(trial, result)}>{''.join(f'<td>{_cell(trial[key])}' for key in shown)}"

@@ -13,11 +13,10 @@ _MOST_ROWS, _MOST_BYTES = 2000, 256 * MIB
 
 
 def take_sample(dataset: Dataset) -> Sample:
-    """Shuffled, because a file is often sorted and a short trial reads only the start."""
-    asks = islice((ask for ask in dataset.asks() if not ask.error), _MOST_ROWS)
-    sample = [
-        (ask.input, ask.parameters or {}) for ask in next(chunks(asks, _MOST_ROWS, _MOST_BYTES), [])
-    ]
+    """The sample is shuffled, since a file is often sorted and a trial may read only its start."""
+    usable = islice((row for row in dataset.asks() if not row.error), _MOST_ROWS)
+    rows = next(chunks(usable, _MOST_ROWS, _MOST_BYTES), [])
+    sample = [(row.input, row.parameters or {}) for row in rows]
     if not sample:
         raise SetupError(f"no row of {dataset.place} can be used: {next(dataset.asks()).error}")
     random.Random(0).shuffle(sample)

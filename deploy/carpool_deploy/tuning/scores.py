@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from carpool_deploy.tuning.trial import Finished, percentile_95
 
-_NEARLY = 0.95
+_NEAR_TOP_SHARE = 0.95
 
 
 class Choice(NamedTuple):
-    """In order of what makes one smaller than another."""
+    """One combination of settings. Its fields are in the order that ranks choices by size."""
 
     replicas: int
     rows: int
@@ -21,9 +21,11 @@ class Choice(NamedTuple):
 
 @dataclass
 class Point:
+    """A choice's throughput and latency over all its trials."""
+
     choice: Choice
     runs: list[list[Finished]] = field(default_factory=list)
-    """Each has one entry for each replica."""
+    """Each run has one entry for each replica."""
     inputs_per_s: float = 0
     new_tokens_per_s: float = 0
     p95_ms: float = 0
@@ -35,6 +37,8 @@ class Point:
 
 
 class Scores:
+    """Every point measured so far, and the latency goal by which they are judged."""
+
     def __init__(self, goal_ms: float | None) -> None:
         self.goal_ms = goal_ms
         self.points: dict[Choice, Point] = {}
@@ -45,7 +49,9 @@ class Scores:
         """Trials reach different inputs of the sample, so they are compared by tokens done."""
         point = self.points.setdefault(choice, Point(choice))
         point.runs.append(run)
-        latencies = [each for own in point.runs for copy in own for each in copy.latencies]
+        latencies = [
+            latency for trial in point.runs for copy in trial for latency in copy.latencies
+        ]
         point.p95_ms = percentile_95(latencies) * 1000
         for copy in run:
             self.prompt_tokens += copy.prompt_tokens
@@ -67,16 +73,16 @@ class Scores:
         return min(points, key=lambda point: point.p95_ms)
 
     def recommended(self, among: Iterable[Point] | None = None) -> Point:
-        """The smallest that meets the goal with nearly the top throughput."""
+        """The smallest choice that meets the goal with nearly the top throughput."""
         points = list(among or self.points.values())
         top = self.fastest(points)
-        enough = _NEARLY * top.inputs_per_s
+        enough = _NEAR_TOP_SHARE * top.inputs_per_s
         near = [point for point in points if self.is_timely(point) and point.inputs_per_s >= enough]
         return min(near or [top], key=lambda point: (len(point.choice.shapes), point.choice))
 
 
 def _work_per_second(run: list[Finished]) -> float:
-    """In tokens, or in inputs where there are none."""
+    """Work is counted in tokens, or in inputs for a task that has no tokens."""
     return sum(
         (sum(copy.prompt_tokens + copy.new_tokens) or len(copy.latencies)) / copy.seconds
         for copy in run

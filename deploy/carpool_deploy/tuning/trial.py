@@ -16,17 +16,21 @@ Sample = list[tuple[Any, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Load:
+    """The limits and the traffic of one trial."""
+
     rows: int
     """The cap on a pass, and the number of callers that each keep one input open."""
     tokens: int
     seconds: float
     give_up_at: float
     in_lockstep: bool = False
-    """As in dynamic mode: nobody sends again until everybody has been answered."""
+    """Whether nobody sends again until everybody has been answered, as in dynamic mode."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """What one replica finished in a trial. Each list has one entry for each input."""
+
     seconds: float
     prompt_tokens: list[int]
     new_tokens: list[int]
@@ -34,14 +38,19 @@ class Finished:
 
 
 def measure(service: Service, sample: Sample, load: Load) -> Finished | None:
-    """The first wave only fills the pipe, and whole waves are counted. `None` if time ran out."""
+    """Runs one trial, or returns `None` if time ran out.
+
+    A wave is one answer for each caller. The first is a warm-up, and only whole waves count.
+    """
     service.engine.set_limits(load.rows, load.tokens)
-    source, running = cycle(sample), set[Job]()
+    source = cycle(sample)
+    running: set[Job] = set()
     done: list[tuple[Job, float]] = []
     began, failures, wave_end = 0.0, 0, load.rows
     try:
         while time.monotonic() < load.give_up_at:
-            for _ in range(0 if load.in_lockstep and running else load.rows - len(running)):
+            arrivals = 0 if load.in_lockstep and running else load.rows - len(running)
+            for _ in range(arrivals):
                 item, parameters = next(source)
                 body: dict[str, object] = {"inputs": [item], "parameters": [parameters]}
                 (job,) = read_inputs(body, service.settings).jobs
@@ -54,7 +63,8 @@ def measure(service: Service, sample: Sample, load: Load) -> Finished | None:
                 failures = failures + 1 if job.error else 0
                 if failures >= len(sample) + load.rows:
                     raise SetupError(f"no sample input can be answered: {job.error}")
-                done += [] if job.error else [(job, now)]
+                if not job.error:
+                    done.append((job, now))
             if load.in_lockstep and running:
                 continue
             if not began and len(done) >= load.rows:
@@ -70,7 +80,9 @@ def measure(service: Service, sample: Sample, load: Load) -> Finished | None:
 
 
 def percentile_95(values: list[float]) -> float:
-    return statistics.quantiles(values, n=20, method="inclusive")[-1] if values[1:] else values[0]
+    if len(values) == 1:
+        return values[0]
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
 
 
 def _finished(done: list[tuple[Job, float]], seconds: float) -> Finished:
