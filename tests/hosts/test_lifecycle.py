@@ -59,9 +59,20 @@ def test_work_that_cannot_finish_gets_an_error_and_the_server_exits(host):
     assert all(map(is_gone, children))
 
 
-def test_djl_does_not_outlive_a_killed_gateway(tiny):
+def test_ping_tells_of_a_frozen_jvm_and_djl_does_not_outlive_a_killed_gateway(tiny):
     with serving("djl-rolling", tiny()) as server:
         children = server.descendants()
+        (jvm,) = [child for child in children if child.name() == "java"]
+        jvm.suspend()
+        try:
+            frozen = requests.get(f"{server.url}/ping", timeout=15)
+            metrics = requests.get(f"{server.url}/metrics", timeout=15)
+        finally:
+            jvm.resume()
+        assert (frozen.status_code, metrics.status_code) == (503, 200)
+        assert "has not answered /ping" in frozen.json()["error"]
+        wait_until(lambda: server.get("/ping").ok, seconds=30)
+
         server.stop(signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, children)), seconds=30)
     assert len(children) > 1

@@ -7,7 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.client import HTTPConnection, IncompleteRead
+from http.client import HTTPConnection, HTTPResponse, IncompleteRead
 
 import pytest
 
@@ -122,10 +122,18 @@ def test_a_whole_reply_that_is_never_read_is_dropped(host):
         (b"", []),
         (b"GET /ping HTTP/1.1\r\nSlow: a", [b"408"]),
         (b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 70_000, [b"413"]),
+        (b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 70_000 + b"\r\n\r\n", [b"413"]),
         (b"GET /ping HTTP/1.1\r\n\r\n", [b"200", b"408"]),
         (b"GET /ping HTTP/1.1\r\nContent-Length: 9999\r\n\r\n", [b"200"]),
     ],
-    ids=["silent", "slow headers", "long headers", "slow second request", "unwanted body"],
+    ids=[
+        "silent",
+        "slow headers",
+        "long headers",
+        "long headers that end",
+        "slow second request",
+        "unwanted body",
+    ],
 )
 def test_a_connection_that_gets_nowhere_is_closed(host, sent, statuses):
     with connect(host) as link:
@@ -134,6 +142,25 @@ def test_a_connection_that_gets_nowhere_is_closed(host, sent, statuses):
             time.sleep(0.2)
             link.send(bytes([letter]))
         assert re.findall(rb"HTTP/1.1 (\d+)", until_closed(link)) == statuses
+
+
+def test_long_headers_behind_an_open_request_do_not_cut_into_its_reply(host, tiny):
+    first = b'POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\n["a"]'
+    with connect(host) as link:
+        link.sendall(first + b"GET /ping HTTP/1.1\r\nLong: " + b"a" * 135_000)
+        reply = HTTPResponse(link)
+        reply.begin()
+        assert json.load(reply) == [{"generated_text": oracle(tiny()).text("a")}]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"])
+def test_an_openai_route_writes_every_refusal_in_openais_shape(host, path):
+    for content_type, status in ((JSON, 400), ("text/html", 415)):
+        reply = host.post(b"{", content_type, path)
+        flat = host.post(b"{", content_type).json()
+        error = reply.json()["error"]
+        assert (reply.status_code, error["code"]) == (status, status)
+        assert (error["message"], error["type"]) == (flat["error"], "invalid_request_error")
 
 
 def test_a_connection_may_rest_between_requests(host):

@@ -27,7 +27,7 @@ def is_local(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    """ASGI middleware."""
+    """The middleware that checks a request's key, origin and host before any route sees it."""
 
     app: ASGIApp
     key: str | None

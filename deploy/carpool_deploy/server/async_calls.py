@@ -4,9 +4,9 @@ import asyncio
 import uuid
 from contextlib import aclosing
 
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from carpool.errors import BadRequest, CarpoolError, Overloaded, Unavailable
 from carpool.jobs.encoding import to_json
@@ -19,14 +19,17 @@ from carpool_deploy.server.uploads import read_body
 
 _HEADER = "X-Amzn-SageMaker-"
 _KEPT_BYTES = 512 * MIB
-_BYTES_PER_ENTRY = 4096  # So that empty entries are bounded too
-_RUNNING = 32
+_BYTES_PER_ENTRY = 4096  # This bounds the number of empty entries too.
+_MAX_RUNNING = 32
 _RETRY_SECONDS = 1
 _NO_SUCH_KEY = "<Error><Code>NoSuchKey</Code><Message>Not there yet.</Message></Error>"
 
 
 class AsyncCalls:
-    """Replies stay in memory, under the bucket `carpool-local`, unless a real bucket is named."""
+    """The queue of asynchronous calls, and the routes that fill it and read its replies.
+
+    Replies stay in memory, under the bucket `carpool-local`, unless a real bucket is named.
+    """
 
     def __init__(self, gate: AdmissionGate, bucket: str | None) -> None:
         self._gate = gate
@@ -36,11 +39,11 @@ class AsyncCalls:
         self._objects: dict[str, bytes] = {}
         self._kept_bytes = 0
         self._open: dict[asyncio.Task[None], int] = {}
-        self._slots = asyncio.Semaphore(_RUNNING)
-        self.routes = [
-            Route("/endpoints/{name}/async-invocations", self._invoke, methods=["POST"]),
-            Route(f"/{LOCAL_BUCKET}/{{key:path}}", self._object, methods=["GET", "PUT"]),
-        ]
+        self._slots = asyncio.Semaphore(_MAX_RUNNING)
+
+    def add_to(self, app: Starlette) -> None:
+        app.add_route("/endpoints/{name}/async-invocations", self._invoke, methods=["POST"])
+        app.add_route(f"/{LOCAL_BUCKET}/{{key:path}}", self._object, methods=["GET", "PUT"])
 
     async def _invoke(self, request: Request) -> Response:
         headers = request.headers
@@ -55,10 +58,7 @@ class AsyncCalls:
             if sum(self._open.values()) + len(body) > _KEPT_BYTES:
                 raise Overloaded("the asynchronous queue is full; retry")
         except CarpoolError as error:
-            status, kind = (
-                (429, "ThrottlingException") if error.code == 429 else (400, "ValidationError")
-            )
-            return JSONResponse({"Message": str(error)}, status, {"x-amzn-ErrorType": kind})
+            return _sagemaker_error(error)
         raw = RawRequest(
             body, headers.get(f"{_HEADER}Content-Type"), headers.get(f"{_HEADER}Accept")
         )
@@ -104,8 +104,9 @@ class AsyncCalls:
                 status, body = await self._answer(raw)
         key = output if status == 200 else failure
         if account := self._account:
-            put = {"Bucket": self._bucket, "Key": key, "Body": body}
-            await asyncio.to_thread(account.call, "s3", "put_object", **put)
+            await asyncio.to_thread(
+                account.call, "s3", "put_object", Bucket=self._bucket, Key=key, Body=body
+            )
         else:
             self._keep(key, body)
 
@@ -146,3 +147,11 @@ class AsyncCalls:
     def _forget(self, key: str) -> None:
         if key in self._objects:
             self._kept_bytes -= len(self._objects.pop(key)) + _BYTES_PER_ENTRY
+
+
+def _sagemaker_error(error: CarpoolError) -> Response:
+    if isinstance(error, Overloaded):
+        status, kind = 429, "ThrottlingException"
+    else:
+        status, kind = 400, "ValidationError"
+    return JSONResponse({"Message": str(error)}, status, {"x-amzn-ErrorType": kind})

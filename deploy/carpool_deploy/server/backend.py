@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from carpool.errors import CarpoolError
 from carpool.protocol.wire import RawRequest, Reply
 from carpool.service.admission import Admission, Reservation
 from carpool.settings import Settings
@@ -17,10 +18,12 @@ class Chunk:
     headers: dict[str, str]
     body: bytes
     last: bool
+    error: CarpoolError | None = None
+    """The refusal that the body spells out, for a route that writes errors in another shape."""
 
     @classmethod
     def of(cls, reply: Reply) -> "Chunk":
-        return cls(reply.status, reply.headers, reply.body.encode(), reply.last)
+        return cls(reply.status, reply.headers, reply.body.encode(), reply.last, reply.error)
 
 
 Chunks = AsyncGenerator[Chunk, None]

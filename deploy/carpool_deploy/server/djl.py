@@ -1,16 +1,18 @@
 """A thin gateway in front of DJL Serving. It passes on inference calls and nothing else."""
 
 import asyncio
+import json
 import secrets
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 
-from carpool.errors import Unavailable
+from carpool.errors import CarpoolError, Overloaded, Unavailable
 from carpool.protocol.wire import JSON, RawRequest, read_content_type
 from carpool.service import gateway_secret, status
 from carpool.service.admission import Admission, Reservation
@@ -20,11 +22,12 @@ from carpool_deploy.server.backend import Chunk, Chunks
 from carpool_deploy.server.djl_process import DjlProcess
 
 _POLL_SECONDS = 0.1
+_PING_SECONDS = 4
 _PASSED_BACK = ("Content-Type", "Retry-After")
 
 
 class DjlGateway:
-    """Needs only the address, so it can stand in front of any DJL Serving."""
+    """A client that passes requests on to the DJL Serving at any address."""
 
     streams_uploads = False
 
@@ -49,7 +52,9 @@ class DjlGateway:
                 if reply.status == 200 and reply.content_length is None:
                     async for piece in reply.content.iter_any():
                         yield Chunk(reply.status, kept, piece, last=False)
-                yield Chunk(reply.status, kept, await reply.read(), last=True)
+                body = await reply.read()
+                error = _java_error(reply.status, body) if reply.status >= 400 else None
+                yield Chunk(reply.status, kept, body, last=True, error=error)
         except aiohttp.ClientError as error:
             raise Unavailable(f"DJL Serving did not answer ({type(error).__name__})") from None
 
@@ -71,6 +76,8 @@ class DjlGateway:
 
 
 class DjlBackend(DjlGateway):
+    """The backend that starts a DJL Serving of its own and stands in front of it."""
+
     def __init__(self, settings: Settings, bundle: Bundle, mode: str | None) -> None:
         super().__init__(settings)
         self._djl = DjlProcess(bundle, settings, mode)
@@ -96,10 +103,30 @@ class DjlBackend(DjlGateway):
         self._djl.stop()
 
     async def status(self, topic: str, after: int = 0) -> Any:
+        client = self._client()
         try:
-            async with self._client().get("/ping") as ping:
-                if topic == "fault" and ping.status != 200:
-                    return f"DJL Serving answers /ping with {ping.status}"
+            if topic == "fault" and (fault := await _java_fault(client)):
+                return fault
             return await asyncio.to_thread(status.ask, self._djl.status_socket, topic, after)
         except (aiohttp.ClientError, OSError, ValueError):
             raise Unavailable("the DJL worker does not answer") from None
+
+
+async def _java_fault(client: aiohttp.ClientSession) -> str | None:
+    """The kernel still accepts connections for a frozen JVM, so only a timeout reveals one."""
+    try:
+        async with asyncio.timeout(_PING_SECONDS), client.get("/ping") as ping:
+            return None if ping.status == 200 else f"DJL Serving answers /ping with {ping.status}"
+    except TimeoutError:
+        return f"DJL Serving has not answered /ping for {_PING_SECONDS} s"
+
+
+def _java_error(status: int, body: bytes) -> CarpoolError | None:
+    """Reads an error in the flat shape, which Java writes itself in rolling mode."""
+    with suppress(ValueError):
+        match json.loads(body):
+            case {"error": str() as message} | {"message": str() as message}:
+                error = Overloaded(message) if status == Overloaded.code else CarpoolError(message)
+                error.code = status
+                return error
+    return None

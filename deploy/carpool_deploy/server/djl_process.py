@@ -35,6 +35,8 @@ _STOP_SECONDS = 5
 
 
 class DjlProcess:
+    """A `djl-serving` process with its workers and its temporary folder."""
+
     def __init__(self, bundle: Bundle, settings: Settings, mode: str | None) -> None:
         command = shutil.which(_COMMAND)
         if not command:
@@ -95,9 +97,9 @@ class DjlProcess:
 
     def stop(self) -> None:
         if self._process:
-            for sign in (signal.SIGTERM, signal.SIGKILL):
+            for signal_number in (signal.SIGTERM, signal.SIGKILL):
                 with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.killpg(self._process.pid, sign)
+                    os.killpg(self._process.pid, signal_number)
                     self._process.wait(_STOP_SECONDS)
         if self._home:
             shutil.rmtree(self._home, ignore_errors=True)
@@ -137,7 +139,7 @@ class DjlProcess:
             # Without these two, DJL calls the EC2 metadata address.
             "DJL_OFFLINE": "true",
             "OPT_OUT_TRACKING": "true",
-            # Not one thread, which the launcher would otherwise ask for.
+            # The launcher would otherwise limit torch to one thread.
             "NO_OMP_NUM_THREADS": "true",
             gateway_secret.SOCKET_VARIABLE: str(self.status_socket),
         }

@@ -1,21 +1,19 @@
-"""Puts a host's own errors into the reply, whether or not it has begun."""
+"""Puts the errors that chunks raise into the reply, whether or not it has begun."""
 
-import json
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 
 from carpool.errors import CarpoolError
 from carpool.jobs.encoding import to_json
-from carpool.protocol.dialects.openai import error_object
+from carpool.protocol.dialects.openai import OpenAiDialect
 from carpool.protocol.wire import JSON, Reply, frame
 from carpool_deploy.server.backend import Chunk, Chunks
 
 
-async def refusal(error: CarpoolError) -> Chunks:
-    yield Chunk.of(Reply.refusal(error))
-
-
-async def with_errors(chunks: Chunks) -> Chunks:
+async def with_errors(
+    chunks: Chunks, write_refusal: Callable[[CarpoolError], Reply] = Reply.refusal
+) -> Chunks:
     """An error before the first chunk becomes the reply, and a later one its last line."""
     sent: Chunk | None = None
     async with aclosing(chunks):
@@ -23,20 +21,31 @@ async def with_errors(chunks: Chunks) -> Chunks:
             async for sent in chunks:
                 yield sent
         except CarpoolError as error:
-            if not sent:
-                yield Chunk.of(Reply.refusal(error))
-                return
-            line = frame(error.as_json(), sent.headers.get("Content-Type", JSON)).encode()
-            yield replace(sent, body=line if sent.body.endswith(b"\n") else b"\n" + line, last=True)
+            yield _last_line(sent, error) if sent else Chunk.of(write_refusal(error))
 
 
-async def with_openai_errors(chunks: Chunks) -> Chunks:
-    """DJL's rolling mode writes errors flat, and OpenAI's client would drop their text."""
+def with_openai_errors(chunks: Chunks) -> Chunks:
+    """Gives every refusal OpenAI's shape, because its clients drop the text of any other."""
+    return with_errors(_raising_refusals(chunks), _openai_refusal)
+
+
+async def _raising_refusals(chunks: Chunks) -> Chunks:
+    """A backend does not know the route, so its refusal may be in the flat shape."""
     async with aclosing(chunks):
+        first = await anext(chunks)
+        if first.error:
+            raise first.error
+        yield first
         async for chunk in chunks:
-            if chunk.status >= 400 and chunk.headers.get("Content-Type") == JSON:
-                match json.loads(chunk.body):
-                    case {"error": str() as message} | {"message": str() as message}:
-                        body = to_json(error_object(message, chunk.status)).encode()
-                        chunk = replace(chunk, body=body)
             yield chunk
+
+
+def _openai_refusal(error: CarpoolError) -> Reply:
+    return Reply(to_json(OpenAiDialect.error(error)), error=error)
+
+
+def _last_line(sent: Chunk, error: CarpoolError) -> Chunk:
+    line = frame(error.as_json(), sent.headers.get("Content-Type", JSON)).encode()
+    if not sent.body.endswith(b"\n"):
+        line = b"\n" + line
+    return replace(sent, body=line, last=True)

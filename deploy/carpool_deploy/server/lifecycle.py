@@ -6,8 +6,7 @@ import signal
 import socket
 import threading
 from contextlib import closing, suppress
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -16,8 +15,8 @@ from carpool.errors import SetupError
 from carpool_deploy.api_key import VARIABLE
 from carpool_deploy.server.access import Access, is_local
 from carpool_deploy.server.backend import Backend
-from carpool_deploy.server.connection import Connection
 from carpool_deploy.server.gate import AdmissionGate
+from carpool_deploy.server.guard import Guards
 from carpool_deploy.server.routes import build_app
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,8 @@ def serve(
     address = listener.getsockname()[0]
     warn_if_open(address, key)
     gate = AdmissionGate(backend)
-    http = _Http(Access(build_app(gate, async_bucket), key, is_local(address)), gate, listener)
+    app = Access(build_app(gate, async_bucket), key, is_local(address))
+    http = _HttpThread(app, gate, listener)
     is_loading = True
 
     def stop(number: int, frame: object) -> None:
@@ -66,13 +66,15 @@ def warn_if_open(address: str, key: str | None) -> None:
         log.warning("Anyone who can reach %s may use this server; set %s", address, VARIABLE)
 
 
-class _Http(threading.Thread):
+class _HttpThread(threading.Thread):
+    """The thread that runs uvicorn, which leaves the main thread to the backend."""
+
     def __init__(self, app: ASGIApp, gate: AdmissionGate, listener: socket.socket) -> None:
         super().__init__(name="http", daemon=True)
-        connection: Any = partial(Connection, timeout=gate.backend.settings.client_timeout)
+        self._guards = Guards(app, gate.backend.settings.client_timeout)
         config = uvicorn.Config(
-            app,
-            http=connection,
+            self._guards,
+            http=cast(Any, self._guards.make_protocol),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -81,7 +83,9 @@ class _Http(threading.Thread):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
-        self._server, self._gate, self._listener = uvicorn.Server(config), gate, listener
+        self._server = uvicorn.Server(config)
+        self._gate = gate
+        self._listener = listener
         self._loop = asyncio.new_event_loop()
 
     @property
@@ -94,7 +98,7 @@ class _Http(threading.Thread):
             runner.run(self._gate.backend.disconnect())
 
     def stop(self, drain_seconds: int) -> None:
-        """Requests that are still open after that get an error, and a moment to be sent it."""
+        """Requests that outlast the drain get an error, and one more second in which to read it."""
         self._server.should_exit = True
         with suppress(RuntimeError):  # The loop has already closed.
             self._loop.call_soon_threadsafe(self._drain, drain_seconds)
@@ -105,8 +109,7 @@ class _Http(threading.Thread):
 
     def _hang_up(self) -> None:
         self._server.force_exit = True
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
+        self._guards.abort_all()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,134 +1,122 @@
-"""The local port's routes, the same in front of either backend."""
+"""The local port's application, which is the same in front of either backend."""
 
 import time
+from importlib.metadata import version
 from pathlib import Path
+from typing import Annotated, Any
 
-from starlette.applications import Starlette
+from fastapi import FastAPI, Query, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
-from carpool.protocol.wire import RawRequest, Reply, is_data_set
-from carpool_deploy.server import openapi, sagemaker
+from carpool.protocol.wire import Reply
+from carpool_deploy.server import schemas
 from carpool_deploy.server.async_calls import AsyncCalls
-from carpool_deploy.server.backend import Chunks
-from carpool_deploy.server.errors import refusal, with_errors, with_openai_errors
 from carpool_deploy.server.gate import AdmissionGate
-from carpool_deploy.server.spool import spooled
-from carpool_deploy.server.streaming import StreamingReply
-from carpool_deploy.server.uploads import Upload, read_body
+from carpool_deploy.server.inference import InferenceRoutes
 
-_SMALL_BYTES = 64 * 1024
 _PLAYGROUND = Path(__file__).with_name("playground.html")
 _PLAYGROUND_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
     "style-src 'unsafe-inline'; frame-ancestors 'none'"
 )
+_ERROR: dict[str, Any] = {
+    "description": "One line that names the cause",
+    "model": schemas.Error | schemas.OpenAiError,
+}
+# This only documents the key. The `Access` middleware checks it.
+_KEY = HTTPBearer(scheme_name="key", description="Needed if the server has one", auto_error=False)
 
 
-def build_app(gate: AdmissionGate, async_bucket: str | None = None) -> Starlette:
-    routes = _Routes(gate)
-    return Starlette(
-        routes=[
-            Route("/invocations", routes.invocations, methods=["POST"]),
-            Route("/", routes.invocations, methods=["POST"]),  # TGI's client posts here.
-            Route("/v1/chat/completions", routes.openai, methods=["POST"]),
-            Route("/predictions/{name}", routes.invocations, methods=["POST"]),
-            Route("/v1/embeddings", routes.openai, methods=["POST"]),
-            Route("/v1/completions", routes.openai, methods=["POST"]),
-            Route("/endpoints/{name}/invocations", routes.endpoint, methods=["POST"]),
-            Route(
-                "/endpoints/{name}/invocations-response-stream",
-                routes.endpoint_stream,
-                methods=["POST"],
-            ),
-            *AsyncCalls(gate, async_bucket).routes,
-            Route("/ping", routes.ping, methods=["GET", "POST"]),
-            Route("/metrics", routes.metrics),
-            Route("/timeline", routes.timeline),
-            Route("/v1/models", routes.models),
-            Route("/openapi.json", routes.openapi),
-            Route("/", routes.playground),
-        ],
-        exception_handlers={CarpoolError: _error_response, HTTPException: _error_response},
+def build_app(gate: AdmissionGate, async_bucket: str | None = None) -> FastAPI:
+    app = FastAPI(
+        title="Carpool",
+        version=version("carpool"),
+        docs_url=None,  # FastAPI's two pages load their scripts from a CDN.
+        redoc_url=None,
+        dependencies=[Security(_KEY)],
+        responses={"4XX": _ERROR, 500: _ERROR, 503: _ERROR},
+        exception_handlers={
+            CarpoolError: _on_carpool_error,
+            HTTPException: _on_unknown_route,
+            RequestValidationError: _on_bad_query,
+        },
     )
+    InferenceRoutes(gate).add_to(app)
+    AsyncCalls(gate, async_bucket).add_to(app)
+    StatusRoutes(gate).add_to(app)
+    return app
 
 
-class _Routes:
+class StatusRoutes:
+    """The routes that describe the server and never wait for a pass."""
+
     def __init__(self, gate: AdmissionGate) -> None:
         self._gate = gate
         self._backend = gate.backend
         self._started = int(time.time())
 
-    async def invocations(self, request: Request) -> Response:
-        content_type = request.headers.get("Content-Type")
-        is_small = int(request.headers.get("Content-Length", _SMALL_BYTES)) < _SMALL_BYTES
-        if self._backend.streams_uploads and is_data_set(content_type) and not is_small:
-            upload = Upload(self._backend.settings.client_timeout)
-            chunks = self._gate.invoke(RawRequest(b"", content_type, more=upload.take))
-            return StreamingReply(with_errors(spooled(chunks)), upload)
-        return StreamingReply(await self._invoke(request))
+    def add_to(self, app: FastAPI) -> None:
+        def add(path: str, endpoint: Any, **options: Any) -> None:
+            app.add_api_route(path, endpoint, **options)
+            app.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
 
-    async def openai(self, request: Request) -> Response:
-        return StreamingReply(with_openai_errors(await self._invoke(request)))
+        add("/ping", self.ping, summary="The server can serve")
+        add("/v1/models", self.models, summary="The one model")
+        add(
+            "/metrics",
+            self.metrics,
+            summary="Prometheus metrics",
+            response_class=Response,
+            responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+        )
+        add(
+            "/timeline",
+            self.timeline,
+            summary="Who shared the last passes",
+            response_model=list[schemas.Step],
+        )
+        add("/", self.playground, include_in_schema=False)
+        app.add_api_route("/ping", self.ping, methods=["POST"], include_in_schema=False)
 
-    async def endpoint(self, request: Request) -> Response:
-        return StreamingReply(sagemaker.invoke_endpoint(await self._invoke(request)))
-
-    async def endpoint_stream(self, request: Request) -> Response:
-        chunks = await self._invoke(request, "X-Amzn-SageMaker-Accept")
-        return StreamingReply(sagemaker.invoke_endpoint_with_response_stream(chunks))
-
-    async def ping(self, request: Request) -> Response:
+    async def ping(self) -> schemas.Health:
         if fault := await self._backend.status("fault"):
             raise Unavailable(fault)
-        return JSONResponse({"status": "Healthy"})
+        return schemas.Health()
 
-    async def metrics(self, request: Request) -> Response:
+    async def metrics(self) -> Response:
         text = await self._backend.status("metrics") + self._gate.metrics()
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
-    async def timeline(self, request: Request) -> Response:
-        after = request.query_params.get("after", "0")
-        if not after.isdecimal() or len(after) > 18:
-            raise BadRequest("after must be a step number")
-        return JSONResponse(await self._backend.status("timeline", int(after)))
+    async def timeline(self, after: Annotated[int, Query(ge=0, lt=10**18)] = 0) -> Response:
+        return JSONResponse(await self._backend.status("timeline", after))
 
-    async def models(self, request: Request) -> Response:
-        name = self._backend.settings.model_name
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "carpool"}
-        return JSONResponse({"object": "list", "data": [model]})
+    async def models(self) -> schemas.ModelList:
+        card = schemas.ModelCard(id=self._backend.settings.model_name, created=self._started)
+        return schemas.ModelList(data=[card])
 
-    async def playground(self, request: Request) -> Response:
+    async def playground(self) -> Response:
         headers = {"Content-Security-Policy": _PLAYGROUND_POLICY}
         return HTMLResponse(_PLAYGROUND.read_bytes(), headers=headers)
 
-    async def openapi(self, request: Request) -> Response:
-        return JSONResponse(openapi.document())
 
-    async def _invoke(self, request: Request, accept_header: str = "Accept") -> Chunks:
-        """For a route that gives errors a shape of its own, so that they must come as chunks."""
-        try:
-            body = await read_body(request, self._backend.settings)
-        except CarpoolError as error:
-            return refusal(error)
-        headers = request.headers
-        raw = RawRequest(body, headers.get("Content-Type"), headers.get(accept_header))
-        return with_errors(self._gate.invoke(raw))
+# These handlers await nothing, but Starlette would send a plain function to another thread.
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
-    """It awaits nothing, but Starlette would send a plain function to another thread."""
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}; send requests as POST /invocations"
-        body = {"error": message, "code": error.status_code}
-        return JSONResponse(body, error.status_code, error.headers)
-    assert isinstance(error, CarpoolError)
-    return _refusal_response(error)
-
-
-def _refusal_response(error: CarpoolError) -> Response:
+async def _on_carpool_error(request: Request, error: CarpoolError) -> Response:
     reply = Reply.refusal(error)
     return Response(reply.body, reply.status, reply.headers)
+
+
+async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}; send requests as POST /invocations"
+    body = {"error": message, "code": error.status_code}
+    return JSONResponse(body, error.status_code, error.headers)
+
+
+async def _on_bad_query(request: Request, error: RequestValidationError) -> Response:
+    """The timeline's `after` is the only value that FastAPI checks."""
+    return await _on_carpool_error(request, BadRequest("after must be a step number"))

@@ -34,7 +34,7 @@ async def invoke_endpoint_with_response_stream(chunks: Chunks) -> Chunks:
             "X-Amzn-SageMaker-Content-Type": head.headers.get("Content-Type", JSON),
             **_VARIANT,
         }
-        # Never the last chunk: boto3 reads events as they come only from a chunked reply.
+        # No event ends the reply, because boto3 reads events live only from a chunked one.
         yield Chunk(200, headers, payload_event(head.body), last=False)
         async for chunk in chunks:
             if chunk.body:
@@ -48,15 +48,14 @@ def payload_event(payload: bytes) -> bytes:
         ":content-type": "application/octet-stream",
         ":message-type": "event",
     }
-    encoded = b"".join(
-        struct.pack(
-            f">B{len(name)}sBH{len(value)}s",
-            *(len(name), name.encode(), _STRING_HEADER, len(value), value.encode()),
-        )
-        for name, value in headers.items()
-    )
+    encoded = b"".join(_event_header(name, value) for name, value in headers.items())
     prelude = struct.pack(">II", 16 + len(encoded) + len(payload), len(encoded))
     return _with_checksum(_with_checksum(prelude) + encoded + payload)
+
+
+def _event_header(name: str, value: str) -> bytes:
+    encoded_name = struct.pack(">B", len(name)) + name.encode()
+    return encoded_name + struct.pack(">BH", _STRING_HEADER, len(value)) + value.encode()
 
 
 def _with_checksum(data: bytes) -> bytes:

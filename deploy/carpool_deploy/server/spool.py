@@ -5,57 +5,67 @@ import os
 import tempfile
 from contextlib import aclosing
 from dataclasses import replace
+from typing import IO
 
 from carpool.errors import Unavailable
-from carpool_deploy.server.backend import Chunk, Chunks
+from carpool_deploy.server.backend import Chunks
 
 _READ_BYTES = 256 * 1024
 
 
 async def spooled(chunks: Chunks) -> Chunks:
+    """Yields the same reply, but takes it from the backend however slowly it is read."""
     async with aclosing(chunks):
-        head = await anext(chunks)
-        if head.last:
-            yield head
+        first = await anext(chunks)
+        if first.last:
+            yield first
             return
         try:
-            async with aclosing(_through_a_file(head, chunks)) as relayed:
-                async for chunk in relayed:
-                    yield chunk
+            with tempfile.TemporaryFile() as file:
+                async with aclosing(_Spool(file, chunks)) as spool:
+                    yield first
+                    while piece := await spool.read():
+                        yield replace(first, body=piece)
         except OSError as error:
             raise Unavailable(f"the server cannot keep the reply ({error.strerror})") from None
+        yield replace(first, body=b"", last=True)
 
 
-async def _through_a_file(head: Chunk, chunks: Chunks) -> Chunks:
-    arrived, written, sent = asyncio.Event(), 0, 0
+class _Spool:
+    """A queue of bytes in a file, which a task of its own fills from a reply's chunks."""
 
-    async def fill() -> None:
-        nonlocal written
-        try:
-            async for chunk in chunks:
-                file.seek(written)
-                file.write(chunk.body)
-                file.flush()
-                written += len(chunk.body)
-                arrived.set()
-        finally:
-            arrived.set()
+    def __init__(self, file: IO[bytes], chunks: Chunks) -> None:
+        self._file = file
+        self._num_written = 0
+        self._num_read = 0
+        self._changed = asyncio.Event()
+        self._filling = asyncio.create_task(self._fill(chunks))
+        self._filling.add_done_callback(lambda _: self._changed.set())
 
-    with tempfile.TemporaryFile() as file:
-        filling = asyncio.create_task(fill())
-        try:
-            yield head
-            while not filling.done() or sent < written:
-                if sent == written:
-                    sent = written = file.truncate(0)
-                    await arrived.wait()
-                    arrived.clear()
-                    continue
-                piece = os.pread(file.fileno(), min(_READ_BYTES, written - sent), sent)
-                sent += len(piece)
-                yield replace(head, body=piece)
-            filling.result()
-            yield replace(head, body=b"", last=True)
-        finally:
-            filling.cancel()
-            await asyncio.wait([filling])
+    async def read(self) -> bytes:
+        """Waits for the next bytes. They are empty at the end of the reply."""
+        while self._num_read == self._num_written:
+            if self._filling.done():
+                self._filling.result()  # This raises whatever ended the reply early.
+                return b""
+            self._file.truncate(0)
+            self._num_read = self._num_written = 0
+            self._changed.clear()
+            await self._changed.wait()
+        size = min(_READ_BYTES, self._num_written - self._num_read)
+        # A buffered read would first retry a write that has failed on a full disk.
+        piece = os.pread(self._file.fileno(), size, self._num_read)
+        self._num_read += len(piece)
+        return piece
+
+    async def aclose(self) -> None:
+        self._filling.cancel()
+        await asyncio.gather(self._filling, return_exceptions=True)
+
+    async def _fill(self, chunks: Chunks) -> None:
+        async for chunk in chunks:
+            self._file.seek(self._num_written)
+            self._file.write(chunk.body)
+            self._file.flush()
+            self._num_written += len(chunk.body)
+            self._changed.set()

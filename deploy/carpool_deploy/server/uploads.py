@@ -5,7 +5,6 @@ from collections import deque
 from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive
 
 from carpool.errors import Cancelled, TimedOut, TooBig
 from carpool.platform.units import MIB
@@ -39,32 +38,27 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 
 
 class Upload:
-    """Carries a data set from the HTTP thread to the stepping one, no faster than it is taken."""
+    """A data set on its way from the HTTP thread to the service, read as fast as it is taken."""
 
-    def __init__(self, timeout: float) -> None:
-        self.is_arriving = True
+    def __init__(self, request: Request, timeout: float) -> None:
+        self._stream = request.stream()
         self._timeout = timeout
         self._pieces: deque[bytes | TimedOut] = deque()
         self._room = asyncio.Semaphore(_PIECES_AHEAD)
         self._loop = asyncio.get_running_loop()
 
-    async def receive_all(self, receive: Receive) -> None:
-        """Returns when the body has ended, stalled or been cut off."""
+    async def receive_all(self) -> None:
+        """Returns when the body has ended or stalled, and raises if it is cut off."""
         try:
-            while self.is_arriving:
-                message = await asyncio.wait_for(receive(), self._timeout)
-                if message["type"] == "http.disconnect":
-                    return
-                if message["body"]:
-                    await self._room.acquire()
-                    self._pieces.append(message["body"])
-                self.is_arriving = message.get("more_body", False)
+            while piece := await asyncio.wait_for(anext(self._stream, b""), self._timeout):
+                await self._room.acquire()
+                self._pieces.append(piece)
             self._pieces.append(b"")
         except TimeoutError:
-            self.is_arriving = False
             self._pieces.append(_too_slow(self._timeout))
 
     def take(self) -> bytes | None:
+        """Gives the next piece as `RawRequest.more` does. Any thread may call it."""
         if not self._pieces:
             return None
         with suppress(RuntimeError):  # The loop has just closed.
