@@ -14,10 +14,10 @@ from carpool.errors import SetupError, Unavailable
 from carpool.protocol.wire import RawRequest
 from carpool_deploy import Client, delete
 from carpool_deploy.aws import account
-from carpool_deploy.bulk import job, places
+from carpool_deploy.bulk import job, locations
 from carpool_deploy.bulk.dataset import Dataset, ReadOptions
 from carpool_deploy.bulk.journal import read_state
-from carpool_deploy.bulk.runners import Remote
+from carpool_deploy.bulk.remote import Remote
 from support.aws import ROLE, WatchedSession, inventory
 from support.commands import carpool, read_lines, write_lines
 from support.in_process import finish, shared_model, shared_service
@@ -43,8 +43,8 @@ def test_an_endpoint_that_is_often_full_and_then_gone(tiny, monkeypatch):
         assert carpool("run", *flags, "--endpoint", "demo", "-o", "aws.jsonl").exit_code == 1
         remote = Remote(Client(server.url))
         remote.concurrency = 32
-        reading = ReadOptions(parameters={"max_new_tokens": 3, "do_sample": True})
-        job.run(Dataset("in.jsonl", reading), "url.jsonl", remote)
+        options = ReadOptions(parameters={"max_new_tokens": 3, "do_sample": True})
+        job.run(Dataset("in.jsonl", options), "url.jsonl", remote)
     assert read_lines("aws.jsonl") == read_lines("url.jsonl") == expected
     assert remote.concurrency < 32
     with pytest.raises(Unavailable, match="is the server running"):
@@ -103,10 +103,10 @@ def batch_transform(tiny, monkeypatch):
     def run_job(params, **_):
         s3, source = (
             boto3.client("s3"),
-            places.Location(params["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]),
+            locations.Location(params["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]),
         )
         target, service = (
-            places.Location(params["TransformOutput"]["S3OutputPath"]),
+            locations.Location(params["TransformOutput"]["S3OutputPath"]),
             shared_service(tiny()),
         )
         for shard in source.entries():
@@ -125,7 +125,7 @@ def batch_transform(tiny, monkeypatch):
     monkeypatch.setenv("SAGEMAKER_BATCH", "true")
     with mock_aws():
         monkeypatch.setattr(account.boto3, "Session", lambda **_: session)
-        places.s3.cache_clear()
+        locations.s3.cache_clear()
         yield session
 
 

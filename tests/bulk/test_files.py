@@ -17,34 +17,15 @@ from hypothesis import strategies as st
 from moto import mock_aws
 
 from carpool.errors import SetupError
-from carpool.protocol.records import CsvRows, Lines
-from carpool_deploy.bulk import job, places
-from carpool_deploy.bulk.dataset import Dataset, ReadOptions
+from carpool.protocol.records import CsvSplitter, LineSplitter
+from carpool_deploy.bulk import locations
 from carpool_deploy.bulk.json_items import json_items
-from support.commands import read_lines
+from carpool_deploy.bulk.values import with_floats
+from support.bulk import Echo, run
 
 CLEAN = 'id,inputs\n007,"café, ""au lait"""\n1.10,"two\nlines; here"\n'
 ROWS = [{"id": "007", "inputs": 'café, "au lait"'}, {"id": "1.10", "inputs": "two\nlines; here"}]
 JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-class Echo:
-    def __init__(self, answer=lambda ask: ask.input):
-        self.answer = answer
-
-    def identity(self):
-        return "echo"
-
-    def answers(self, dataset, skip):
-        for ask in dataset.asks(skip):
-            yield ask.record, ask.error.as_json() if ask.error else self.answer(ask)
-
-
-def run(name, content, output="out.jsonl", runner=None, **reading):
-    if content is not None:
-        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    job.run(Dataset(name, ReadOptions(**reading)), output, runner or Echo())
-    return read_lines(output) if output == "out.jsonl" else None
 
 
 SAVED = {
@@ -52,6 +33,7 @@ SAVED = {
     "bom.csv": "\ufeff" + CLEAN,
     "utf16.csv": CLEAN.encode("utf-16"),
     "utf16-no-bom.csv": CLEAN.encode("utf-16-be"),
+    "utf32-no-bom.csv": CLEAN.encode("utf-32-le"),
     "crlf.csv": CLEAN.replace('"\n', '"\r\n').replace("inputs\n", "inputs\r\n"),
     "semicolons.CSV": CLEAN.replace(',"', ';"').replace("id,", "id;"),
     "hinted.csv": "sep=|\n" + CLEAN.replace(',"', '|"').replace("id,", "id|"),
@@ -74,7 +56,7 @@ def test_files_as_people_save_them(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "reading", "inputs"),
+    ("name", "content", "options", "inputs"),
     [
         ("a.csv", "ID,INPUTS\n1,x\n", {}, ["x"]),
         ("a.csv", "review\nfine; really\nbad\n", {}, ["fine; really", "bad"]),
@@ -92,12 +74,12 @@ def test_files_as_people_save_them(name):
         ),
     ],
 )
-def test_which_part_of_a_row_is_the_input(name, content, reading, inputs):
-    assert [record["output"] for record in run(name, content, **reading)] == inputs
+def test_which_part_of_a_row_is_the_input(name, content, options, inputs):
+    assert [record["output"] for record in run(name, content, **options)] == inputs
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "reading", "message"),
+    ("name", "content", "options", "message"),
     [
         ("a.csv", "a,b\n1,2\n", {}, 'choose one of "a", "b" with --column'),
         ("a.csv", "title,b\n1,2\n", {"template": "{titel}"}, 'did you mean "title"'),
@@ -111,9 +93,9 @@ def test_which_part_of_a_row_is_the_input(name, content, reading, inputs):
         ("missing.csv", None, {}, "there is no file"),
     ],
 )
-def test_an_unusable_input_names_its_cause_and_writes_nothing(name, content, reading, message):
+def test_an_unusable_input_names_its_cause_and_writes_nothing(name, content, options, message):
     with pytest.raises(SetupError, match=message):
-        run(name, content, **reading)
+        run(name, content, **options)
     assert not list(Path().glob("out*"))
 
 
@@ -136,16 +118,44 @@ def test_a_bad_row_gets_its_line_number_and_spoils_no_other():
 def test_rows_carry_parameters_and_values_keep_their_spelling():
     line = '{"inputs": "a", "id": 1.10, "big": 1E400, "output": 0, "parameters": {"top_k": 2}}'
     lines = f'{line}\n{{"id": 2}}\n{{broken\n{{"inputs": "b", "parameters": 5}}'
-    runner = Echo(lambda ask: ask.parameters)
+    runner = Echo(lambda row: row.parameters)
     good, *bad = run("a.jsonl", lines, runner=runner, parameters={"top_k": 1, "seed": 7})
     assert Path("out.jsonl").read_text().startswith(line[:-1])
     assert good["carpool_output"] == {"top_k": 2, "seed": 7}
     assert [record["carpool_line"] for record in bad] == [2, 3, 4]
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_whatever_python_writes_as_json_is_read(name):
+    line = '{"inputs": [0.50, 1e2], "tiny": 0.0000001, "half": "\\ud800\\u2028", "none": NaN}'
+    assert run(name, line)[0]["output"] == [0.5, 100.0]
+    assert Path("out.jsonl").read_text().startswith(line.replace("NaN}", "null,"))
+    run(name, '{"inputs": "a", "x": 1.10, "y": 1.10}\n{"inputs": "b", "y": "c"}', "out.parquet")
+    written = pq.read_table("out.parquet", columns=["x", "y"]).to_pydict()
+    assert written == {"x": [1.1, None], "y": ["1.10", "c"]}
+
+
+def test_a_file_on_s3_is_read_with_seeks_and_may_not_change_meanwhile():
+    pq.write_table(pa.table({"inputs": ["a", "b"], "blob": [b"\xff", b""]}), "a.parquet")
+    with mock_aws():
+        locations.s3.cache_clear()
+        s3 = boto3.client("s3")
+        s3.create_bucket(Bucket="data")
+        s3.upload_file("a.parquet", "data", "a.parquet")
+        first, _ = run("s3://data/a.parquet", None)
+        assert first == {"inputs": "a", "blob": {"b64": "/w=="}, "output": "a"}
+
+        s3.put_object(Bucket="data", Key="long.txt", Body=bytes(3_000_000))
+        location = locations.Location("s3://data/long.txt")
+        with pytest.raises(SetupError, match="PreconditionFailed"), location.open() as file:
+            s3.put_object(Bucket="data", Key="long.txt", Body=b"1" * 3_000_000)
+            file.seek(2_900_000)
+            file.read()
+
+
 def test_text_in_a_csv_cannot_become_a_formula():
     texts = ["=1+1", " +cmd", "-2+3", "@SUM(A1)", "\t=1", "a;=1", "-0.5", "007"]
-    runner = Echo(lambda ask: {"generated_text": ask.input})
+    runner = Echo(lambda row: {"generated_text": row.input})
     run("a.json", json.dumps(texts), "out.csv", runner)
     rows = list(csv.DictReader(io.StringIO(Path("out.csv").read_text("utf-8-sig"))))
     assert [row["output"] for row in rows] == [*(f"'{text}" for text in texts[:5]), *texts[5:]]
@@ -158,7 +168,7 @@ def test_parquet_keeps_its_types_and_infers_the_results():
         columns | {"price": [decimal.Decimal("1.10")] * 2, "n": pa.array([1, 2], pa.int8())}
     )
     pq.write_table(table, "a.parquet")
-    run("a.parquet", None, "out.parquet", Echo(lambda ask: [0.5, 1.5]))
+    run("a.parquet", None, "out.parquet", Echo(lambda row: [0.5, 1.5]))
     written = pq.read_table("out.parquet")
     assert written.select(table.column_names).equals(table)
     assert written["output"].to_pylist() == [[0.5, 1.5], None]
@@ -178,9 +188,9 @@ def test_parquet_keeps_its_types_and_infers_the_results():
 def test_a_folder_of_media_here_and_on_s3():
     files = {"b/2.PNG": b"two", "a.wav": b"one", "._a.wav": b"", "notes.txt": b""}
     expected = [{"file": "a.wav", "output": "one"}, {"file": "b/2.PNG", "output": "two"}]
-    runner = Echo(lambda ask: ask.input.decode())
+    runner = Echo(lambda row: row.input.decode())
     with mock_aws():
-        places.s3.cache_clear()
+        locations.s3.cache_clear()
         s3 = boto3.client("s3")
         s3.create_bucket(Bucket="data")
         for name, content in files.items():
@@ -215,13 +225,14 @@ CELLS = st.text(st.sampled_from('a,"\r\né😀 '))
 )
 def test_csv_is_read_as_it_was_written_however_it_arrives(rows, size, charset):
     csv.writer(text := io.StringIO()).writerows(rows)
-    lines, cutter = Lines(None, 10_000, ""), CsvRows(10_000)
+    lines, cutter = LineSplitter(None, 10_000, ""), CsvSplitter(10_000)
     fed = [
         line
         for piece in [*pieces(text.getvalue().encode(charset), size), b""]
         for line in lines.feed(piece)
     ]
-    assert [row.cells for line in [*fed, None] for row in cutter.feed(line)] == rows
+    assert [row.cells for line in fed for row in cutter.feed(line)] == rows
+    assert not list(cutter.finish())
 
 
 VALUES = st.recursive(
@@ -232,4 +243,6 @@ VALUES = st.recursive(
 @given(st.lists(VALUES), st.integers(1, 9), st.sampled_from([None, 1]))
 def test_json_is_read_as_it_was_written_however_it_arrives(items, size, indent):
     text = json.dumps(items, indent=indent)
-    assert [value for _, value in json_items(iter(pieces(text, size)), 10_000)] == items
+    assert [
+        with_floats(item.value) for item in json_items(iter(pieces(text, size)), 10_000)
+    ] == items

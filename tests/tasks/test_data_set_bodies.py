@@ -14,6 +14,8 @@ from support.samples import close_to
     [
         ('"fine, thanks"', ["fine, thanks"]),
         ("id,Inputs\n1,good\n\n2,bad\n", ["good", "bad"]),
+        ("inputs,Inputs\ngood,bad\n", ["good"]),
+        ('id, inputs\n1, "Awful, broke"', ["Awful, broke"]),
         ("good,bad", [["good", "bad"]]),
     ],
 )

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool.errors import CarpoolError
-from carpool.protocol.records import Lines
+from carpool.protocol.data_set_body import DataSetBody
+from carpool.protocol.records import LineSplitter
 from carpool.protocol.request import Request
 from carpool.protocol.tool_calls import Tool, ToolCallReader
-from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest
+from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest, decode_body
 from carpool.scheduler.shapes import parse_shapes
 from carpool.service.data_sets import DataSet
+from carpool.settings import Settings
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.client import streams
 from support.parsing import context
@@ -64,17 +66,32 @@ def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameter
     [("utf-16-le", "", "utf-16"), ("utf-32-be", "", "utf-32"), ("utf-32-le", "\ufeff", None)],
 )
 def test_wide_charsets_with_and_without_a_mark(saved, mark, stated):
-    lines = Lines(stated, 99, "")
+    lines = LineSplitter(stated, 99, "")
     read = [*lines.feed(f"{mark}日本\nb".encode(saved)), *lines.feed(b"")]
     assert [(line.text, line.error) for line in read] == [("日本", None), ("b", None)]
 
 
+@pytest.mark.parametrize("charset", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"])
+@pytest.mark.parametrize("stated", ["", "; charset=utf-8"])
+def test_json_and_json_lines_agree_on_the_charset(charset, stated):
+    body = '{"inputs": "日本"}'.encode(charset)
+    ((_, record),) = DataSetBody(RawRequest(body, JSON_LINES + stated), Settings()).records()
+    assert decode_body(RawRequest(body, JSON + stated)) == decode_body(record) == {"inputs": "日本"}
+
+
+def test_one_nul_does_not_overrule_a_stated_charset():
+    lines = LineSplitter("cp1252", 99, "")
+    assert [line.text for line in lines.feed(b"a\0b\xe9\n")] == ["a\0bé"]
+
+
+def test_half_a_surrogate_pair_is_left_to_the_input_that_has_it():
+    assert decode_body(RawRequest(b'["a", "\\ud800"]')) == ["a", "\ud800"]
+
+
 def test_a_decoder_that_raises_spoils_only_a_line():
-    lines = Lines("iso2022_jp", 99, "")
+    lines = LineSplitter("iso2022_jp", 99, "")
     read = [
-        line
-        for data in (b"good\n", b"\x1b" + b"(" * 12, b"\nnext", b"")
-        for line in lines.feed(data)
+        line for data in (b"good\n\x1b" + b"(" * 12, b"\nnext", b"") for line in lines.feed(data)
     ]
     assert [line.error and line.error.code for line in read] == [None, 400, None]
 
@@ -84,7 +101,7 @@ def test_a_decoder_that_raises_spoils_only_a_line():
 def test_a_json_file_is_the_same_however_it_arrives(pieces):
     def read(parts):
         with suppress(ValueError):
-            return repr(list(json_items(iter(parts), longest=10**6)))
+            return [(item.line, item.text) for item in json_items(iter(parts), max_chars=10**6)]
 
     assert read(pieces) == read(["".join(pieces)])
 

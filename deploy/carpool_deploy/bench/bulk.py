@@ -61,12 +61,12 @@ class _Loaded:
         return None
 
     def answers(self, dataset: Dataset, skip: int) -> Answers:
-        return answer_with(self._model, dataset.asks(skip))
+        return answer_with(self._model, dataset.rows(skip))
 
 
 def _pace(model: Model, path: Path) -> float:
     """The whole job's rate, files included, over that of one call with every input in memory."""
-    inputs: list[Any] = [ask.input for ask in Dataset(str(path), ReadOptions()).asks()]
+    inputs: list[Any] = [row.input for row in Dataset(str(path), ReadOptions()).rows()]
     started = time.perf_counter()
     model.predict(inputs)
     between = time.perf_counter()

@@ -18,19 +18,21 @@ from carpool.errors import (
     quote,
 )
 from carpool.platform.units import MIB
-from carpool_deploy.bulk.places import Location
+from carpool_deploy.bulk.columns import Columns
+from carpool_deploy.bulk.csv_table import Expectations, folded
+from carpool_deploy.bulk.locations import Location
 from carpool_deploy.bulk.readers import (
     FILE,
     FOLDER,
     INPUTS,
+    MAX_RECORD_SIZE,
     UNREADABLE,
     Record,
     Source,
     format_of,
     is_media,
 )
-from carpool_deploy.bulk.tables import plain_name
-from carpool_deploy.bulk.values import as_text, dumps
+from carpool_deploy.bulk.values import as_text, dumps, with_floats
 from carpool_deploy.terminal import say
 
 PARAMETERS = "parameters"
@@ -38,7 +40,7 @@ PARAMETERS = "parameters"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"':\n]+)\}")
 # Inputs that are objects may come as one column for each field.
 _FIELD_SETS = (("question", "context"), ("text", "text_pair"), ("query", "texts"))
-_MOST_COLUMNS = 10_000
+_MAX_COLUMNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class ReadOptions:
 
 
 class InputRow(NamedTuple):
+    """A record with what the model is asked for it, or with the reason that it cannot be."""
+
     record: Record
     input: Any = None
     parameters: dict[str, Any] | None = None
@@ -61,88 +65,107 @@ class InputRow(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, location: str, reading: ReadOptions) -> None:
-        if reading.column and reading.template:
-            raise SetupError("give --column or --template, not both")
-        self.reading = reading
-        self.place = place = Location(location)
-        self._wanted = [m[1] for m in _PLACEHOLDER.finditer(reading.template or "") if m[1]]
-        if reading.template and not self._wanted:
-            raise SetupError("the template names no column; write one as in {title}")
-        self._wanted += [reading.column] if reading.column else []
-        known = self._wanted or [INPUTS, *(names[0] for names in _FIELD_SETS)]
-        with as_setup_error(f"cannot read {place}"):
-            version = place.version()
-            kind = format_of(place, version is not None, reading.format)
-            self.source = Source(place, kind, reading.encoding, tuple(known), reading.has_header)
+    """An input that has been counted and checked, and whose input columns have been chosen."""
+
+    def __init__(self, url: str, options: ReadOptions) -> None:
+        self.options = options
+        self.location = Location(url)
+        self._stated = _stated_columns(options)
+        self._columns = Columns()
+        with as_setup_error(f"cannot read {self.location}"):
+            version = self.location.version()
+            kind = format_of(self.location, version is not None, options.format)
+            self.source = Source(self.location, kind, options.encoding, self._csv_expectations())
             self.version = version or self._folder_version()
-            self.count, self.columns = self._survey()
+            self.count = self._survey()
+            title_lines = self.source.title_lines()
+        self.columns = self._columns.names
         self._fields = self._choose_fields()
+        if title_lines:
+            say(f"Skipping the title above the header, on line {', '.join(map(str, title_lines))}.")
 
     def records(self) -> Iterator[Record]:
-        with as_setup_error(f"cannot read {self.place}"):
+        with as_setup_error(f"cannot read {self.location}"):
             yield from self.source.records()
 
-    def asks(self, skip: int = 0) -> Iterator[InputRow]:
-        for record in islice(self.records(), skip, None):
-            try:
-                if record.error:
-                    raise record.error
-                cells = {plain_name(name): value for name, value in record.columns.items()}
-                yield InputRow(record, self._input(cells), self._parameters(cells.get(PARAMETERS)))
-            except CarpoolError as error:
-                if error.code >= CarpoolError.code:
-                    raise
-                yield InputRow(record, error=error)
+    def rows(self, skip: int = 0) -> Iterator[InputRow]:
+        return map(self._row, islice(self.records(), skip, None))
 
-    def _survey(self) -> tuple[int, list[str]]:
-        count, columns, first_error = 0, dict[str, None](), None
-        for count, record in enumerate(self.source.records(), 1):  # noqa: B007
-            columns |= dict.fromkeys(record.columns)
-            first_error = first_error or (record.error and f"line {record.line}: {record.error}")
-            if len(columns) > _MOST_COLUMNS:
-                raise SetupError(f"{self.place} has over {_MOST_COLUMNS} columns")
+    def has_changed(self) -> bool:
+        """Whether a file differs from what was surveyed. A folder may gain files at any time."""
+        with as_setup_error(f"cannot read {self.location}"):
+            return self.source.format != FOLDER and self.location.version() != self.version
+
+    def _row(self, record: Record) -> InputRow:
+        if record.error:
+            return InputRow(record, error=record.error)
+        try:
+            return InputRow(record, self._input(record.columns), self._parameters(record.columns))
+        except (BadRequest, TooBig) as error:
+            return InputRow(record, error=error)
+
+    def _csv_expectations(self) -> Expectations:
+        usual_sets = [(INPUTS,), *_FIELD_SETS, (PARAMETERS,)]
+        return Expectations(
+            has_header=self.options.has_header,
+            delimiter="\t" if self.location.suffix == ".tsv" else ",",
+            column_sets=[self._stated] if self._stated else usual_sets,
+            are_columns_stated=bool(self._stated),
+        )
+
+    def _survey(self) -> int:
+        """Collects the columns, and returns the number of records."""
+        count, first_error = 0, None
+        for record in self.source.records():
+            count += 1
+            self._columns.add(record.columns)
+            if record.error and not first_error:
+                first_error = f"line {record.line}: {record.error}"
+            if len(self._columns) > _MAX_COLUMNS:
+                raise SetupError(f"{self.location} has over {_MAX_COLUMNS} columns")
         if not count:
-            hint = "; if its one row is no header, pass --no-header" * (self.source.format == "csv")
             kind = "images or audio" if self.source.format == FOLDER else "records"
-            raise SetupError(f"{self.place} has no {kind}{hint}")
-        if list(columns) == [UNREADABLE]:
+            message = f"{self.location} has no {kind}"
+            if self.source.format == "csv":
+                message += "; if its one row is no header, pass --no-header"
+            raise SetupError(message)
+        if first_error and self._columns.names == [UNREADABLE]:
             raise SetupError(
-                f"no record of {self.place} can be read ({first_error}); check --format"
+                f"no record of {self.location} can be read ({first_error}); check --format"
             )
-        return count, list(columns)
+        return count
 
     def _folder_version(self) -> str:
-        digest, others = hashlib.sha256(), 0
-        for entry in self.place.entries():
-            others += not is_media(entry)
-            digest.update(json.dumps(entry).encode() if is_media(entry) else b"")
-        if others:
-            say(f"Skipping {others} files that are hidden, or are not images or audio.")
+        digest, num_skipped = hashlib.sha256(), 0
+        for entry in self.location.entries():
+            if is_media(entry):
+                digest.update(json.dumps(entry).encode())
+            else:
+                num_skipped += 1
+        if num_skipped:
+            say(f"Skipping {num_skipped} files that are hidden, or are not images or audio.")
         return digest.hexdigest()
 
     def _choose_fields(self) -> list[str]:
-        present = [plain_name(name) for name in self.columns]
-        for name in self._wanted:
-            if plain_name(name) not in present:
-                close = nearest(name, present)
+        for name in self._stated:
+            if not self._columns.has(name):
+                close = nearest(name, map(folded, self.columns))
                 hint = f'did you mean "{close}"?' if close else f"it has {self._listing()}"
-                raise SetupError(f"{self.place} has no column {quote(name)}; {hint}")
-        others = [name for name in present if name not in (PARAMETERS, UNREADABLE)]
-        choices = [self._wanted, [INPUTS], *_FIELD_SETS, others * (len({*others}) == 1)]
-        for names in ([plain_name(name) for name in choice] for choice in choices):
-            if names and {*names} <= {*present}:
-                self._warn_of_a_missing_header(names)
-                return list(dict.fromkeys(names))
-        raise SetupError(
-            f'{self.place} has no column "inputs"; choose one of {self._listing()} with --column, '
-            "or join several with --template"
-        )
-
-    def _warn_of_a_missing_header(self, names: list[str]) -> None:
-        is_guess = self.source.format == "csv" and not self._wanted and len(self.columns) == 1
-        if is_guess and names != [INPUTS]:
-            say(f"Taking {quote(self.columns[0])} as the header; if it is not, pass --no-header.")
+                raise SetupError(f"{self.location} has no column {quote(name)}; {hint}")
+        if self._stated:
+            return self._stated
+        for names in ((INPUTS,), *_FIELD_SETS):
+            if all(map(self._columns.has, names)):
+                return list(names)
+        others = [n for n in self._columns.distinct() if folded(n) not in (PARAMETERS, UNREADABLE)]
+        if len(others) != 1:
+            raise SetupError(
+                f'{self.location} has no column "inputs"; choose one of {self._listing()} with '
+                "--column, or join several with --template"
+            )
+        if self.source.format == "csv" and len(self.columns) == 1:
+            say(f"Taking {quote(others[0])} as the header; if it is not, pass --no-header.")
+        return others
 
     def _listing(self) -> str:
         return ", ".join(map(quote, self.columns[:12]))
@@ -150,37 +173,55 @@ class Dataset:
     def _input(self, cells: dict[str, Any]) -> Any:
         if self.source.format == FOLDER:
             return self._read_file(cells[FILE])
-        for name in self._fields:
-            if cells.get(name) is None:
+        values = {name: self._columns.cell(cells, name) for name in self._fields}
+        for name, value in values.items():
+            if value is None:
                 raise BadRequest(f"the row has no {quote(name)}")
-        if self.reading.template:
-            return _PLACEHOLDER.sub(
-                lambda match: as_text(cells[plain_name(match[1])]) if match[1] else match[0][0],
-                self.reading.template,
-            )
-        if len(self._fields) > 1:
-            return {name: cells[name] for name in self._fields}
-        match value := cells[self._fields[0]]:
-            case {"bytes": bytes() as content}:  # How the datasets library stores media
+        if self.options.template:
+            return _fill_in(self.options.template, values)
+        item = values if len(values) > 1 else values[self._fields[0]]
+        match item:
+            case {"bytes": bytes() as content}:  # The datasets library stores media like this.
                 return content
-        return value
+        return with_floats(item) if self.source.is_json else item
 
     def _read_file(self, name: str) -> bytes:
         try:
-            content = (self.place / name).read()
+            content = (self.location / name).read()
         except OSError as error:
             raise BadRequest(f"the file cannot be read: {error.strerror}") from None
-        if len(content) > self.source.longest:
-            raise TooBig(f"the file is over {self.source.longest // MIB} MiB")
+        if len(content) > MAX_RECORD_SIZE:
+            raise TooBig(f"the file is over {MAX_RECORD_SIZE // MIB} MiB")
         return content
 
-    def _parameters(self, own: Any) -> dict[str, Any]:
+    def _parameters(self, cells: dict[str, Any]) -> dict[str, Any]:
+        if not (cell := self._columns.cell(cells, PARAMETERS)):
+            return dict(self.options.parameters)
         try:
-            own = json.loads(own if isinstance(own, str) else dumps(own)) if own else {}
-        except ValueError:
+            own = json.loads(cell if isinstance(cell, str) else dumps(cell))
+        except (ValueError, RecursionError):
             raise BadRequest("parameters is not valid JSON") from None
         if not isinstance(own, dict):
             raise BadRequest(f"parameters must be an object, not {quote(own)}")
         if self.source.format == "parquet":  # Its structs give every row every field.
             own = {name: value for name, value in own.items() if value is not None}
-        return {**self.reading.parameters, **own}
+        return self.options.parameters | own
+
+
+def _stated_columns(options: ReadOptions) -> list[str]:
+    if options.column and options.template:
+        raise SetupError("give --column or --template, not both")
+    if not options.template:
+        return [options.column] if options.column else []
+    names = [match[1] for match in _PLACEHOLDER.finditer(options.template) if match[1]]
+    if not names:
+        raise SetupError("the template names no column; write one as in {title}")
+    return names
+
+
+def _fill_in(template: str, values: dict[str, Any]) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        name = match[1]
+        return as_text(values[name]) if name else match[0][0]  # A doubled brace stands for one.
+
+    return _PLACEHOLDER.sub(replacement, template)

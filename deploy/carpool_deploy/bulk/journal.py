@@ -17,8 +17,14 @@ FORMAT_VERSION = 1
 _SAVE_SECONDS = 0.5
 
 
+class ChangedOutput(Exception):
+    """The journal was replaced, removed or edited during the run."""
+
+
 @dataclass
 class State:
+    """A run's progress, as it is stored beside the output."""
+
     job: dict[str, Any]
     """What the answers depend on."""
     rows: int = 0
@@ -55,7 +61,7 @@ def save_state(path: Path, state: State) -> None:
 
 
 def lock(path: Path) -> int:
-    """The kernel lets go when the process ends, however it ends."""
+    """Takes a lock, which the kernel releases when the process ends, however it ends."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -73,37 +79,61 @@ def begins_as_saved(path: Path, state: State) -> bool:
     return not left and checksum == state.checksum
 
 
+def holds_exactly(path: Path, state: State) -> bool:
+    return path.is_file() and path.stat().st_size == state.size and begins_as_saved(path, state)
+
+
 class Journal:
-    """Rows are on disk before the state counts them. Whatever it does not count is dropped."""
+    """A file of rows. They are on disk before the state counts them, and any others are dropped."""
 
     def __init__(self, path: Path, state_path: Path, state: State) -> None:
-        self._state_path, self.state = state_path, state
-        save_state(state_path, state)  # First, so that the file is never there unexplained.
+        self.state = state
+        self._path = path
+        self._state_path = state_path
+        save_state(state_path, state)  # This comes first, so that the file never lacks a state.
         self._file = path.open("ab", buffering=0)
         self._file.truncate(state.size)
         self._unsaved: list[bytes] = []
-        self._rows = self._failed = 0
+        self._unsaved_rows = 0
+        self._unsaved_failures = 0
         self._saved_at = time.monotonic()
 
     def append(self, data: bytes, rows: int = 1, failed: bool = False) -> None:
         self._unsaved.append(data)
-        self._rows, self._failed = self._rows + rows, self._failed + failed
+        self._unsaved_rows += rows
+        if failed:
+            self._unsaved_failures += rows
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
+        if not self._is_in_place():
+            raise ChangedOutput
         data, old = b"".join(self._unsaved), self.state
         self._file.truncate(old.size)  # An earlier try may have stopped halfway.
         left = memoryview(data)
         while left:
             left = left[self._file.write(left) :]
         os.fsync(self._file.fileno())
-        new = replace(old, rows=old.rows + self._rows, failed=old.failed + self._failed)
-        new.size, new.checksum = old.size + len(data), zlib.crc32(data, old.checksum)
+        new = replace(
+            old,
+            rows=old.rows + self._unsaved_rows,
+            failed=old.failed + self._unsaved_failures,
+            size=old.size + len(data),
+            checksum=zlib.crc32(data, old.checksum),
+        )
         save_state(self._state_path, new)
-        self.state, self._unsaved, self._rows, self._failed = new, [], 0, 0
+        self.state = new
+        self._unsaved = []
+        self._unsaved_rows = self._unsaved_failures = 0
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
         with self._file:
             self.save()
+
+    def _is_in_place(self) -> bool:
+        """An editor saves by renaming a copy over the file, and rows would then go to no file."""
+        opened = os.fstat(self._file.fileno())
+        is_same_file = self._path.exists() and os.path.samestat(opened, self._path.stat())
+        return is_same_file and opened.st_size >= self.state.size

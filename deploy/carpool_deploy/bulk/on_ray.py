@@ -21,13 +21,16 @@ from carpool.settings import Settings
 from carpool_deploy.bulk.dataset import Dataset
 from carpool_deploy.bulk.runners import Answers, InProcess, answer_with, chunks
 
-_ROWS_PER_CHUNK, _BYTES_PER_CHUNK = 256, 16 * MIB
+_ROWS_PER_CHUNK = 256
+_BYTES_PER_CHUNK = 16 * MIB
 _CHUNKS_AT_ONCE = 2  # They share the actor's batch, so it does not drain between chunks.
 
 Batch = dict[str, Any]
 
 
 class OnRay(InProcess):
+    """A runner that spreads chunks of rows over Ray actors."""
+
     def __init__(self, settings: Settings, workers: int | None) -> None:
         super().__init__(settings)
         self._workers = workers
@@ -50,7 +53,7 @@ class OnRay(InProcess):
         workers, cores, gpus = self._shares(ray.cluster_resources(), len(ray.nodes()))
 
         def read(_: Batch) -> Iterator[Batch]:
-            for chunk in chunks(dataset.asks(skip), _ROWS_PER_CHUNK, _BYTES_PER_CHUNK):
+            for chunk in chunks(dataset.rows(skip), _ROWS_PER_CHUNK, _BYTES_PER_CHUNK):
                 yield {"chunk": [pickle.dumps(chunk)]}
 
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -77,15 +80,20 @@ class OnRay(InProcess):
         """The number of actors, and each one's cores and GPUs."""
         cores, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
         degree = self.settings.tensor_parallel_degree
-        own_gpus = 0 if not gpus else gpus // nodes if degree == "max" else degree
+        own_gpus = 0
+        if gpus:
+            own_gpus = gpus // nodes if degree == "max" else degree
         workers = self._workers or (gpus // own_gpus if own_gpus else nodes)
         if not 0 < workers <= cores or workers * own_gpus > gpus:
             raise SetupError(f"the cluster has {cores} cores and {gpus} GPUs; lower --workers")
         # On GPUs the cores matter little, and a large share may fit on no one machine.
-        return workers, 1 if own_gpus else cores // max(workers, nodes) or 1, own_gpus
+        own_cores = 1 if own_gpus else max(1, cores // max(workers, nodes))
+        return workers, own_cores, own_gpus
 
 
 class _Actor:
+    """A Ray actor with one loaded model."""
+
     def __init__(self, settings: Settings) -> None:
         imports.preload()
         self._model: Model | CarpoolError
@@ -107,7 +115,7 @@ def _cluster() -> Iterator[Any]:
     is_private = not os.environ.get("RAY_ADDRESS")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if is_private:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # This keeps Ray on loopback.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     try:
         import ray.data

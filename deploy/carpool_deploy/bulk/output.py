@@ -9,34 +9,38 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from carpool.errors import SetupError
+from carpool.errors import SetupError, as_setup_error
 from carpool.platform.cache import cache_folder
 from carpool_deploy.bulk import journal
 from carpool_deploy.bulk.dataset import Dataset
-from carpool_deploy.bulk.journal import Journal, State
-from carpool_deploy.bulk.places import Location, s3
+from carpool_deploy.bulk.journal import ChangedOutput, Journal, State
+from carpool_deploy.bulk.locations import Location, s3
 from carpool_deploy.bulk.writers import ParquetWriter, writer_for
 
 _AFRESH = "pass --overwrite to start again, or choose another -o"
 
 
 class Output:
-    """A local JSON Lines or CSV file is its own journal. Any other appears once it is whole."""
+    """A run's output and the files beside it.
 
-    def __init__(self, location: str, dataset: Dataset) -> None:
-        self.place = place = Location(location)
-        self.writer = writer_for(place, dataset)
-        local = Path(place.location)
-        if place.is_s3:
-            local = cache_folder() / "runs" / hashlib.sha256(location.encode()).hexdigest()[:16]
-        source = dataset.place.location
-        if place.location == source or local.resolve() == Path(source).resolve():
+    A local JSON Lines or CSV file is its own journal. Any other output appears once it is whole.
+    """
+
+    def __init__(self, url: str, dataset: Dataset) -> None:
+        self.location = location = Location(url)
+        self.writer = writer_for(location, dataset)
+        self._num_rows = dataset.count
+        local = Path(location.url)
+        if location.is_s3:
+            local = cache_folder() / "runs" / hashlib.sha256(url.encode()).hexdigest()[:16]
+        source = dataset.location.url
+        if location.url == source or local.resolve() == Path(source).resolve():
             raise SetupError("the output is the input; choose another -o")
         if local.is_dir():
-            raise SetupError(f"{place} is a folder; -o names a file")
-        self._is_zipped = location.lower().endswith(".gz")
+            raise SetupError(f"{location} is a folder; -o names a file")
+        self._is_zipped = url.lower().endswith(".gz")
         self._is_direct = not (
-            place.is_s3 or self._is_zipped or isinstance(self.writer, ParquetWriter)
+            location.is_s3 or self._is_zipped or isinstance(self.writer, ParquetWriter)
         )
         self._local = local
         self._state_path = self._beside("")
@@ -55,42 +59,62 @@ class Output:
     def earlier_state(self, job: dict[str, Any], overwrite: bool) -> State:
         """The state to go on from, which is a new one if there is nothing to lose."""
         state = None if overwrite else journal.read_state(self._state_path)
-        version = self.place.version()
+        version = self.location.version()
         if not state or not (version or self._journal_path.exists()):
             if version and not overwrite:
-                raise SetupError(f"{self.place} exists and is not from this run; {_AFRESH}")
+                raise SetupError(f"{self.location} exists and is not from this run; {_AFRESH}")
             return State(job, replaces=version)
         if changed := [part for part in job if state.job.get(part) != job[part]]:
             if state.rows or state.published:
                 raise SetupError(
-                    f"the {changed[0]} changed since {self.place} was begun; {_AFRESH}"
+                    f"the {changed[0]} changed since {self.location} was begun; {_AFRESH}"
                 )
             state.job = job
         if state.published and state.published == version:
-            return state
-        is_intact = self._journal_path.exists() and not state.published
-        is_intact = is_intact and journal.begins_as_saved(self._journal_path, state)
-        is_foreign = not self._is_direct and version not in (None, state.replaces)
-        if not is_intact or (is_foreign and not state.is_publishing):
-            raise SetupError(f"{self.place} was changed by something else; {_AFRESH}")
+            is_read_alike = state.rows == self._num_rows
+        elif self._is_intact(state, version):
+            with self._journal_path.open("rb") as rows:
+                is_read_alike = not state.rows or self.writer.could_have_begun(rows)
+        else:
+            raise SetupError(f"{self.location} was changed by something else; {_AFRESH}")
+        if not is_read_alike:  # Another version of Carpool may have taken another row as header.
+            raise SetupError(f"{self.location} was begun with other rows or columns; {_AFRESH}")
         return state
 
     @contextmanager
     def appending(self, state: State) -> Iterator[Journal]:
-        with closing(Journal(self._journal_path, self._state_path, state)) as opened:
-            if not state.size:
-                opened.append(self.writer.header(), rows=0)
-            yield opened
+        """Opens the journal, and checks afterwards that it holds every row that was counted."""
+        try:
+            with closing(Journal(self._journal_path, self._state_path, state)) as opened:
+                if not state.size:
+                    opened.append(self.writer.header(), rows=0)
+                yield opened
+            if not journal.holds_exactly(self._journal_path, opened.state):
+                raise ChangedOutput
+        except ChangedOutput:
+            raise SetupError(
+                f"{self._journal_path} was changed by something else during the run, and may lack "
+                f"rows; {_AFRESH}"
+            ) from None
 
     def publish(self, state: State) -> None:
         if not self._is_direct:
             state.is_publishing = True
             journal.save_state(self._state_path, state)
             self._move_into_place(self._converted())
-        state.published = self.place.version()
+        state.published = self.location.version()
         journal.save_state(self._state_path, state)
         if not self._is_direct:
             self._journal_path.unlink()
+
+    def _is_intact(self, state: State, version: str | None) -> bool:
+        """Whether an unfinished run's journal and output are as that run left them."""
+        if state.published or not self._journal_path.exists():
+            return False
+        is_foreign = not self._is_direct and version not in (None, state.replaces)
+        if is_foreign and not state.is_publishing:
+            return False
+        return journal.begins_as_saved(self._journal_path, state)
 
     def _beside(self, kind: str) -> Path:
         return self._local.with_name(f"{self._local.name}.carpool{kind}")
@@ -98,7 +122,8 @@ class Output:
     def _converted(self) -> Path:
         whole = self._beside("-whole")
         if isinstance(self.writer, ParquetWriter):
-            self.writer.convert(self._journal_path, whole)
+            with as_setup_error(f"cannot write {self.location}"):
+                self.writer.convert(self._journal_path, whole)
             return whole
         opener: Any = gzip.open if self._is_zipped else open
         with self._journal_path.open("rb") as rows, opener(whole, "wb") as file:
@@ -106,9 +131,9 @@ class Output:
         return whole
 
     def _move_into_place(self, whole: Path) -> None:
-        if self.place.is_s3:
+        if self.location.is_s3:
             with whole.open("rb") as content:
-                s3().upload(content, self.place.bucket, self.place.key)
+                s3().upload(content, self.location.bucket, self.location.key)
             whole.unlink()
         else:
-            whole.replace(self.place.location)
+            whole.replace(self.location.url)

@@ -2,47 +2,45 @@
 
 import base64
 import json
-import math
-from typing import Any, Self
+from typing import Any
 
-from carpool.jobs.encoding import to_json
+import simplejson
+from simplejson import RawJSON
 
+from carpool.jobs.encoding import escape_json_line
 
-class Spelled(float):
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return (self.text,)
-
-
-DECODER = json.JSONDecoder(parse_float=Spelled)
+DECODER = json.JSONDecoder(parse_float=RawJSON)
+"""Keeps each fraction as its text. A `Decimal` would turn 0.0000001 into 1E-7."""
 
 
 def dumps(value: Any) -> str:
-    match value:
-        case Spelled():
-            return value.text
-        case dict():
-            return "{" + ", ".join(f"{to_json(str(k))}: {dumps(v)}" for k, v in value.items()) + "}"
-        case list() | tuple():
-            return "[" + ", ".join(map(dumps, value)) + "]"
-        case float() if not math.isfinite(value):
-            return "null"
-        case bytes():
-            return dumps({"b64": base64.b64encode(value).decode()})
-        case None | bool() | int() | float() | str():
-            return to_json(value)
-    return to_json(as_text(value))
+    """One line of strict JSON, for any value that JSON or Parquet can hold."""
+    return escape_json_line(_STRICT_ENCODER.encode(value))
+
+
+def with_floats(value: Any) -> Any:
+    """A value from `DECODER` as a model or Parquet takes it, with its fractions as floats."""
+    if isinstance(value, RawJSON | list | dict):
+        return json.loads(simplejson.dumps(value, allow_nan=True))
+    return value
 
 
 def as_text(value: Any) -> str:
     if value is None:
         return ""
-    if isinstance(value, bool | int | float | bytes | dict | list | tuple):
+    if isinstance(value, bool | int | float | RawJSON | bytes | dict | list | tuple):
         return dumps(value)
     return str(value.isoformat() if hasattr(value, "isoformat") else value)
+
+
+def _json_form(value: Any) -> Any:
+    """What is written for a value of a type that JSON lacks."""
+    if isinstance(value, bytes):
+        return {"b64": base64.b64encode(value).decode()}
+    return as_text(value)
+
+
+# With no encoding and no decimals, the encoder hands bytes and Parquet's decimals to `default`.
+_STRICT_ENCODER = simplejson.JSONEncoder(
+    ensure_ascii=False, ignore_nan=True, encoding=None, use_decimal=False, default=_json_form
+)

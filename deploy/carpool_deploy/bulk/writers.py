@@ -1,48 +1,56 @@
 """Each output format: an input's columns, then its result or its error."""
 
+import codecs
 import csv
 import io
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from carpool.errors import SetupError
 from carpool.jobs.encoding import to_json
 from carpool.jobs.task_names import GENERATED_TEXT_KEYS
 from carpool_deploy.bulk.dataset import Dataset
-from carpool_deploy.bulk.places import Location
-from carpool_deploy.bulk.readers import FORMATS, Record, import_pyarrow
-from carpool_deploy.bulk.values import as_text, dumps
+from carpool_deploy.bulk.locations import Location
+from carpool_deploy.bulk.readers import Record, import_pyarrow
+from carpool_deploy.bulk.values import as_text, dumps, with_floats
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 _PARQUET_ROWS = 1024
+_MAX_PARQUET_DEPTH = 48
+_ADDED_COLUMNS = ("output", "error", "line")
 
 
 def is_error(result: Any) -> bool:
     return isinstance(result, dict) and {"error", "code"} <= result.keys()
 
 
-class Writer:
-    """JSON Lines. `encode` gives what the journal holds for one record."""
+class Writer(ABC):
+    """An output format. `encode` gives what the journal holds for one record."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
         # An earlier run's output may be this run's input.
-        taken, prefix = {*dataset.columns}, ""
-        while taken & {prefix + name for name in ("output", "error", "line")}:
+        taken, prefix = set(dataset.columns), ""
+        while any(prefix + name in taken for name in _ADDED_COLUMNS):
             prefix = f"carpool_{prefix}"
-        self._output, self._error, self._line = (prefix + n for n in ("output", "error", "line"))
+        self._added_columns = [prefix + name for name in _ADDED_COLUMNS]
+        self._output, self._error, self._line = self._added_columns
 
     def header(self) -> bytes:
         return b""
 
-    def encode(self, record: Record, result: Any) -> bytes:
-        own = dumps(record.columns)[:-1] + ", " * bool(record.columns)
-        return f"{own}{to_json(self._added(record, result))[1:]}\n".encode()
+    @abstractmethod
+    def encode(self, record: Record, result: Any) -> bytes: ...
+
+    @abstractmethod
+    def could_have_begun(self, journal: IO[bytes]) -> bool:
+        """Whether a journal with some rows has the input's columns, as far as it shows them."""
 
     def _added(self, record: Record, result: Any) -> dict[str, Any]:
         if is_error(result):
@@ -50,20 +58,35 @@ class Writer:
         return {self._output: result}
 
 
-class CsvWriter(Writer):
-    def header(self) -> bytes:
-        # Without the byte-order mark, Excel guesses another encoding.
-        names = [*self._dataset.columns, self._output, self._error, self._line]
-        return "\ufeff".encode() + _csv_line(names)
+class JsonlWriter(Writer):
+    """JSON Lines, with one object for each record."""
 
     def encode(self, record: Record, result: Any) -> bytes:
-        added = self._added(record, _bare_text(result))
-        cells = [record.columns.get(name) for name in self._dataset.columns]
-        return _csv_line(cells + [added.get(n) for n in (self._output, self._error, self._line)])
+        return f"{dumps(record.columns | self._added(record, result))}\n".encode()
+
+    def could_have_begun(self, journal: IO[bytes]) -> bool:
+        written = json.loads(journal.readline()).keys() - self._added_columns
+        return bool(written == next(self._dataset.records()).columns.keys())
+
+
+class CsvWriter(Writer):
+    """CSV that a spreadsheet can open safely."""
+
+    def header(self) -> bytes:
+        # Without the byte-order mark, Excel guesses another encoding.
+        return codecs.BOM_UTF8 + _csv_line(self._dataset.columns + self._added_columns)
+
+    def encode(self, record: Record, result: Any) -> bytes:
+        cells = record.columns | self._added(record, _bare_text(result))
+        return _csv_line([cells.get(name) for name in self._dataset.columns + self._added_columns])
+
+    def could_have_begun(self, journal: IO[bytes]) -> bool:
+        header = self.header()
+        return journal.read(len(header)) == header
 
 
 class ParquetWriter(Writer):
-    """Parquet cannot be appended to, so the results wait in the journal and are joined at last."""
+    """Parquet. It cannot be appended to, so results wait in the journal and are joined at last."""
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset)
@@ -72,24 +95,37 @@ class ParquetWriter(Writer):
     def encode(self, record: Record, result: Any) -> bytes:
         return f"{to_json(self._added(record, _bare_text(result)))}\n".encode()
 
+    def could_have_begun(self, journal: IO[bytes]) -> bool:
+        return True  # This journal holds only results.
+
     def convert(self, journal: Path, output: Path) -> None:
+        arrow = self._arrow
+        types = self._column_types(journal)
+        schema = arrow.schema(
+            {name: arrow.string() if kind is None else kind for name, kind in types.items()}
+        )
+        with arrow.parquet.ParquetWriter(output, schema) as writer:
+            for rows in self._batches(journal):
+                columns = {
+                    name: _texts(rows, name) if kind is None else self._values(rows, name)
+                    for name, kind in types.items()
+                }
+                writer.write_table(arrow.table(columns, schema))
+
+    def _column_types(self, journal: Path) -> dict[str, Any]:
+        """Each column's type, or `None` for one that has no single type and is written as text."""
         arrow = self._arrow
         types = dict.fromkeys([*self._dataset.columns, self._output], arrow.null())
         known = {self._error: arrow.string(), self._line: arrow.int64()}
         if self._dataset.source.format == "parquet":
-            with self._dataset.place.open() as file:
+            with self._dataset.location.open() as file:
                 known |= {field.name: field.type for field in arrow.parquet.read_schema(file)}
         for rows in self._batches(journal):
             for name in types.keys() - known.keys():
-                types[name] = self._widened(types[name], [row.get(name) for row in rows])
+                if types[name] is not None:
+                    types[name] = self._widened(types[name], self._values(rows, name))
         types |= known
-        mixed = {name for name in types if types[name] is None or "struct<>" in str(types[name])}
-        schema = arrow.schema({n: arrow.string() if n in mixed else types[n] for n in types})
-        with arrow.parquet.ParquetWriter(output, schema) as writer:
-            for rows in self._batches(journal):
-                columns = {name: [row.get(name) for row in rows] for name in types}
-                columns |= {name: list(map(_text_or_null, columns[name])) for name in mixed}
-                writer.write_table(arrow.table(columns, schema))
+        return {name: kind if _fits_parquet(kind) else None for name, kind in types.items()}
 
     def _batches(self, journal: Path) -> Iterator[list[dict[str, Any]]]:
         with journal.open("rb") as lines:
@@ -98,34 +134,52 @@ class ParquetWriter(Writer):
             while batch := list(islice(rows, _PARQUET_ROWS)):
                 yield batch
 
+    def _values(self, rows: list[dict[str, Any]], name: str) -> list[Any]:
+        values = [row.get(name) for row in rows]
+        if self._dataset.source.is_json and name != self._output:
+            return list(map(with_floats, values))
+        return values
+
     def _widened(self, so_far: Any, values: list[Any]) -> Any:
-        """`None` for a column that has no one type, and is written as text."""
+        """The type that holds both `so_far` and these values, if there is one."""
         arrow = self._arrow
         try:
-            kinds = () if so_far is None else (so_far, arrow.array(values).type)
-            schemas = [arrow.schema({"value": kind}) for kind in kinds]
-            return (
-                arrow.unify_schemas(schemas, promote_options="permissive")[0].type
-                if kinds
-                else None
-            )
+            schemas = [arrow.schema({"value": kind}) for kind in (so_far, arrow.array(values).type)]
+            return arrow.unify_schemas(schemas, promote_options="permissive")[0].type
         except (arrow.ArrowException, OverflowError, UnicodeError):
             return None
 
 
 def writer_for(output: Location, dataset: Dataset) -> Writer:
-    writers = {"jsonl": Writer, "csv": CsvWriter, "parquet": ParquetWriter}
-    if output.suffix == ".tsv" or not (kind := writers.get(FORMATS.get(output.suffix, ""))):
-        raise SetupError("the output's name must end in .jsonl, .csv or .parquet")
-    return kind(dataset)
+    match output.suffix:
+        case ".jsonl" | ".ndjson":
+            return JsonlWriter(dataset)
+        case ".csv":
+            return CsvWriter(dataset)
+        case ".parquet":
+            return ParquetWriter(dataset)
+    raise SetupError("the output's name must end in .jsonl, .csv or .parquet")
 
 
 def _bare_text(result: Any) -> Any:
     """In a table, generated text needs no object around it."""
-    is_bare = isinstance(result, dict) and len(result) == 1
-    return next(
-        (result[k] for k in GENERATED_TEXT_KEYS.values() if is_bare and k in result), result
-    )
+    if isinstance(result, dict) and len(result) == 1:
+        ((key, text),) = result.items()
+        if key in GENERATED_TEXT_KEYS.values():
+            return text
+    return result
+
+
+def _fits_parquet(kind: Any) -> bool:
+    """Parquet cannot store an object with no fields, and its readers refuse deep nesting."""
+    level = [] if kind is None else [kind]
+    for _ in range(_MAX_PARQUET_DEPTH):
+        level = [each.field(n).type for each in level for n in range(each.num_fields)]
+    return not level and "struct<>" not in str(kind)
+
+
+def _texts(rows: list[dict[str, Any]], name: str) -> list[str | None]:
+    return [_text_or_null(row.get(name)) for row in rows]
 
 
 def _text_or_null(value: Any) -> str | None:
@@ -133,9 +187,13 @@ def _text_or_null(value: Any) -> str | None:
 
 
 def _csv_line(values: list[Any]) -> bytes:
-    texts = [as_text(value) for value in values]
-    inert = [f"'{t}" if _FORMULA.match(t) and not _NUMBER.fullmatch(t) else t for t in texts]
     line = io.StringIO()
-    # All in quotes, or a spreadsheet that splits at semicolons would find a formula after one.
-    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(inert)
+    # Every cell is quoted, or a spreadsheet that splits at semicolons may find a formula after one.
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(_inert(as_text(value)) for value in values)
     return line.getvalue().encode(errors="backslashreplace")
+
+
+def _inert(text: str) -> str:
+    """The text in a form that a spreadsheet will not run as a formula."""
+    is_formula = _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text

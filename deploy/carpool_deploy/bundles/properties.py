@@ -1,12 +1,12 @@
 """Reads `serving.properties`, and writes settings in the form that Java acts on."""
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
 
 import javaproperties
 
-from carpool.errors import SetupError
+from carpool.errors import BadRequest, SetupError
+from carpool.jobs.encoding import decode_text
 from carpool.settings import NAMES, Settings
 
 PROPERTIES_FILE = "serving.properties"
@@ -24,11 +24,10 @@ _HEADROOM = 128
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     """Every assignment, with the trailing spaces that Java would keep."""
     data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Java's own reading
+        text = decode_text(data)
+    except BadRequest:
+        text = data.decode("latin-1")  # This is the format's own charset, which Java's tools write.
     try:
         return list(javaproperties.loads(text, object_pairs_hook=list))
     except ValueError as error:

@@ -37,10 +37,10 @@ def generate(
     from carpool_deploy.bundles.bundle import Bundle
 
     set_up_logging(logging.WARNING)
-    asked = parameters_from(parameters)
+    shared = parameters_from(parameters)
     if max_new_tokens is not None:
-        asked["max_new_tokens"] = max_new_tokens
-    Parameters.parse(asked)  # A mistake should not wait for the model to load.
+        shared["max_new_tokens"] = max_new_tokens
+    Parameters.parse(shared)  # A mistake should not wait for the model to load.
     chosen = Bundle.open().settings(overrides_from(model, settings))
     prompts = prompts or piped_lines()
     if not prompts:
@@ -49,4 +49,4 @@ def generate(
     with Model(Service.load(chosen)) as loaded:
         if loaded.task not in GENERATED_TEXT_KEYS:
             raise SetupError(f"this model does {loaded.task}; use carpool run, or Model.predict")
-        print_results(loaded.map(prompts, **asked), as_json)
+        print_results(loaded.map(prompts, **shared), as_json)

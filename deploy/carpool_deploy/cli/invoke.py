@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from carpool.errors import SetupError
+from carpool.errors import SetupError, as_setup_error
 from carpool_deploy.cli.options import (
     ParamOption,
     RegionOption,
@@ -36,30 +36,28 @@ def invoke(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON line each.")] = False,
 ) -> None:
     """Call a local server or a SageMaker endpoint."""
-    from carpool.errors import as_setup_error
     from carpool_deploy.client.client import Client
 
     if stream and asynchronous:
         raise SetupError("an asynchronous call cannot stream; choose one")
     if body and (prompts or files or parameters or stream):
         raise SetupError("--body is the whole request; leave out inputs, --param and --stream")
-    client, asked = Client(endpoint, region=region), parameters_from(parameters)
+    client, shared = Client(endpoint, region=region), parameters_from(parameters)
     with as_setup_error("cannot read the input"):
         whole = body.read_bytes() if body else None
         inputs = [*(prompts or []), *(file.read_bytes() for file in files or [])]
     if whole is not None:
-        print(
-            escape_control_chars(
-                client.send(whole, asynchronous=asynchronous).decode(errors="replace")
-            )
-        )
-    elif not (inputs := inputs or [*piped_lines()]):
+        reply = client.send(whole, asynchronous=asynchronous)
+        print(escape_control_chars(reply.decode(errors="replace")))
+        return
+    inputs = inputs or list(piped_lines())
+    if not inputs:
         raise SetupError('no input; try: carpool invoke "The capital of France is"')
-    elif stream:
-        print_stream(client.stream(inputs, asked), as_json)
+    if stream:
+        print_stream(client.stream(inputs, shared), as_json)
     elif asynchronous:
-        pending = client.submit(inputs, asked)
+        pending = client.submit(inputs, shared)
         say(f"Waiting for {', '.join(pending.output_locations)}")
         print_results(pending.result(), as_json)
     else:
-        print_results(client.predict(inputs, asked), as_json)
+        print_results(client.predict(inputs, shared), as_json)

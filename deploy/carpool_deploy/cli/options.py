@@ -1,5 +1,6 @@
 """Options that several commands share, and how their values are read."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -38,6 +39,22 @@ TagOption = Annotated[list[str] | None, typer.Option("--tag", metavar="KEY=VALUE
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Print every call. Needs no credentials.")
 ]
+NameArgument = Annotated[str, typer.Argument(help="The endpoint's name.")]
+ModeOption = Annotated[
+    str | None, typer.Option(metavar="rolling|dynamic", help="Unset: what the bundle says.")
+]
+InputArgument = Annotated[
+    str, typer.Argument(metavar="IN", help="A file or a folder of media, here or on S3.")
+]
+OutputOption = Annotated[str, typer.Option("--output", "-o", help=".jsonl, .csv or .parquet")]
+ColumnOption = Annotated[str | None, typer.Option(help="Unset: inputs, or the only one.")]
+TemplateOption = Annotated[str | None, typer.Option(help='Such as "Summarise: {body}".')]
+FormatOption = Annotated[
+    str | None, typer.Option("--format", help="The input's: jsonl, json, csv, parquet or text.")
+]
+EncodingOption = Annotated[str | None, typer.Option(help="Unset: UTF-8, 16 or 32.")]
+HeaderOption = Annotated[bool, typer.Option(help="Whether a CSV has one.")]
+OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Start again.")]
 
 
 def pairs(option: str, given: list[str] | None) -> dict[str, str]:
@@ -63,7 +80,7 @@ def parameters_from(given: list[str] | None) -> dict[str, Any]:
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 
@@ -72,33 +89,5 @@ def piped_lines() -> list[str]:
 
     if sys.stdin.isatty():
         return []
-    lines = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n").replace("\r", "\n")
-    return [line for line in lines.split("\n") if line.strip()]
-
-
-NameArgument = Annotated[str, typer.Argument(help="The endpoint's name.")]
-
-ModeOption = Annotated[
-    str | None, typer.Option(metavar="rolling|dynamic", help="Unset: what the bundle says.")
-]
-
-
-InputArgument = Annotated[
-    str, typer.Argument(metavar="IN", help="A file or a folder of media, here or on S3.")
-]
-
-OutputOption = Annotated[str, typer.Option("--output", "-o", help=".jsonl, .csv or .parquet")]
-
-ColumnOption = Annotated[str | None, typer.Option(help="Unset: inputs, or the only one.")]
-
-TemplateOption = Annotated[str | None, typer.Option(help='Such as "Summarise: {body}".')]
-
-FormatOption = Annotated[
-    str | None, typer.Option("--format", help="The input's: jsonl, json, csv, parquet or text.")
-]
-
-EncodingOption = Annotated[str | None, typer.Option(help="Unset: UTF-8 or UTF-16.")]
-
-HeaderOption = Annotated[bool, typer.Option(help="Whether a CSV has one.")]
-
-OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Start again.")]
+    lines = io.StringIO(decode_text(sys.stdin.buffer.read()), newline=None)
+    return [line.removesuffix("\n") for line in lines if line.strip()]

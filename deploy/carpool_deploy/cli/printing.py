@@ -16,11 +16,13 @@ def print_results(results: Iterable[Any], as_json: bool) -> None:
     for number, result in enumerate(results, start=1):
         is_error = isinstance(result, dict) and "error" in result
         failed |= is_error
-        if is_error and not as_json:
+        if as_json:
+            print(to_json(result), flush=True)
+        elif is_error:
             say(f"carpool: prompt {number}: {escape_control_chars(result['error'])}")
         else:
-            for line in (not as_json and _texts(result)) or [to_json(result)]:
-                print(line if as_json else escape_control_chars(line), flush=True)
+            for line in _texts(result) or [to_json(result)]:
+                print(escape_control_chars(line), flush=True)
     raise typer.Exit(int(failed))
 
 
@@ -37,16 +39,17 @@ def print_stream(chunks: Iterable[dict[str, Any]], as_json: bool) -> None:
     failed, later = False, {}
     for chunk in chunks:
         failed |= "error" in chunk
-        place = chunk["index"], chunk.get("sequence", 0)
+        answer = chunk["index"], chunk.get("sequence", 0)
         if as_json:
             print(to_json(chunk), flush=True)
         elif "error" in chunk:
             say(f"carpool: prompt {chunk['index'] + 1}: {escape_control_chars(chunk['error'])}")
-        elif place == (0, 0):
+        elif answer == (0, 0):
             is_last = any(text is not None for text in _texts(chunk))
-            print(escape_control_chars(chunk["token"]["text"]), end="\n" * is_last, flush=True)
+            text = escape_control_chars(chunk["token"]["text"])
+            print(text, end="\n" if is_last else "", flush=True)
         else:
-            later[place] = _texts(chunk)
-    for place in sorted(later):
-        print(*map(escape_control_chars, filter(None, later[place])))
+            later[answer] = _texts(chunk)
+    for answer in sorted(later):
+        print(*map(escape_control_chars, filter(None, later[answer])))
     raise typer.Exit(int(failed))

@@ -46,6 +46,7 @@ def run(
     from carpool_deploy.bulk import job, runners
     from carpool_deploy.bulk.dataset import Dataset, ReadOptions
     from carpool_deploy.bulk.on_ray import OnRay
+    from carpool_deploy.bulk.remote import Remote
     from carpool_deploy.bundles.bundle import Bundle
     from carpool_deploy.client.client import Client
 
@@ -54,11 +55,12 @@ def run(
         raise SetupError("an endpoint has its own model; leave out --model, --set and --ray")
     if workers and not ray:
         raise SetupError("--workers needs --ray")
-    runner: runners.Runner
+    runner: runners.BulkRunner
     if endpoint:
-        runner = runners.Remote(Client(endpoint, region=region))
+        runner = Remote(Client(endpoint, region=region))
     else:
         chosen = Bundle.open().settings(overrides_from(model, settings))
         runner = OnRay(chosen, workers) if ray else runners.InProcess(chosen)
-    reading = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
-    raise typer.Exit(bool(job.run(Dataset(source, reading), output, runner, overwrite).failed))
+    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    state = job.run(Dataset(source, options), output, runner, overwrite)
+    raise typer.Exit(1 if state.failed else 0)

@@ -70,9 +70,9 @@ def transform(
     from carpool_deploy.sagemaker.transform import Transform
 
     set_up_logging(logging.WARNING)
-    reading = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
-    dataset = Dataset(source, reading)
-    asked = Deployment(
+    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    dataset = Dataset(source, options)
+    deployment = Deployment(
         name=name,
         settings=overrides_from(model, settings),
         role=role,
@@ -87,10 +87,11 @@ def transform(
         kms_key=kms_key,
         tags=pairs("--tag", tags),
     )
-    runner = Transform((DryRun if dry_run else Account)(region), asked)
+    account = DryRun(region) if dry_run else Account(region)
+    runner = Transform(account, deployment)
     if dry_run:
         runner.start(dataset)
         return
     failed = job.run(dataset, output, runner, overwrite).failed
     say(f"To remove the job's files from S3: carpool delete {name}")
-    raise typer.Exit(bool(failed))
+    raise typer.Exit(1 if failed else 0)

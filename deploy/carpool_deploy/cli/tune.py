@@ -54,10 +54,9 @@ def tune(
     set_up_logging(logging.WARNING)
     opened, overrides = Bundle.open(), overrides_from(model, settings)
     chosen = opened.settings(overrides)
-    reading = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
-    with closing(
-        Search(chosen, take_sample(Dataset(source, reading)), budget, latency_ms)
-    ) as search:
+    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    sample = take_sample(Dataset(source, options))
+    with closing(Search(chosen, sample, budget, latency_ms)) as search:
         best = search.run(with_shapes=shapes or bool(chosen.shapes))
         result = report.summarise(search, best, chosen, price)
         if grid:

@@ -25,7 +25,7 @@ def _as_b64(value: object) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Batch:
-    """Inputs with one dict of parameters for all, or a list with one each."""
+    """The inputs of one request, with one dict of parameters for all or a list of one each."""
 
     inputs: Sequence[Any]
     parameters: Any

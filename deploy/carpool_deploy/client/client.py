@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from carpool_deploy.api_key import api_key as chosen_key
 from carpool_deploy.aws.account import as_aws_error
 from carpool_deploy.aws.names import check_name
 from carpool_deploy.client import streams
+from carpool_deploy.client.background import map_in_background
 from carpool_deploy.client.bodies import Batch, encode
 from carpool_deploy.client.queued import LONGEST_RUN_SECONDS, Queue, Ticket
 from carpool_deploy.client.transports import POOL_SIZE, Http, SageMaker, Transport, error_from
@@ -28,13 +28,14 @@ from carpool_deploy.client.transports import POOL_SIZE, Http, SageMaker, Transpo
 LOCAL_URL = "http://127.0.0.1:8080"
 
 _PARALLEL_PARTS = 4
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 10
 
 Result = TypeVar("Result")
 
 
 class Client:
-    """`endpoint` is a URL or a SageMaker endpoint's name. Threads may share a client.
+    """A client of `endpoint`, which is a URL or a SageMaker endpoint's name. Threads may share it.
 
     Only a request that was refused before it ran is ever sent again.
     """
@@ -56,8 +57,11 @@ class Client:
             if ":" in endpoint:
                 raise BadRequest(f"a URL must start with http:// or https://, as in {LOCAL_URL}")
             check_name(endpoint)
-        self._region, self._session, self._timeout = region, session, timeout
-        self._limits = int(max_payload_mb * MIB), max_inputs
+        self._region = region
+        self._session = session
+        self._timeout = timeout
+        self._max_bytes = int(max_payload_mb * MIB)
+        self._max_inputs = max_inputs
         self._lock = threading.Lock()
         self._clients: dict[str, Any] = {}
         self._key = chosen_key(api_key)
@@ -70,8 +74,8 @@ class Client:
         parameters = merge_parameters(parameters, shared)
         if not isinstance(inputs, list):
             return _parsed(self.send(encode({"inputs": inputs, "parameters": parameters})))
-        with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
-            parts = list(pool.map(self._answer, Batch(inputs, parameters).split(*self._limits)))
+        batches = self._split(Batch(inputs, parameters))
+        parts = map_in_background(self._answer, batches, _PARALLEL_PARTS)
         return _joined([result for part in parts for result in part])
 
     def stream(
@@ -80,12 +84,10 @@ class Client:
         """Yields a chunk for each token, and raises if the stream ends before its answers do."""
         items = inputs if isinstance(inputs, list) else [inputs]
         offset = 0
-        for part in Batch(items, merge_parameters(parameters, shared), True).split(*self._limits):
-            num_uncomputed_tokens = [
-                _answers(part.parameters_of(n)) for n in range(len(part.inputs))
-            ]
-            opened = self._patiently(partial(self._transport().open_stream, part.body, JSON))
-            for chunk in streams.chunks(opened, num_uncomputed_tokens):
+        for part in self._split(Batch(items, merge_parameters(parameters, shared), stream=True)):
+            num_answers = [_num_answers(part.parameters_of(n)) for n in range(len(part.inputs))]
+            opened = self._retry_while_busy(partial(self._transport().open_stream, part.body, JSON))
+            for chunk in streams.chunks(opened, num_answers):
                 yield chunk | {"index": chunk["index"] + offset}
             offset += len(part.inputs)
 
@@ -94,19 +96,19 @@ class Client:
         is_list = isinstance(inputs, list)
         batch = Batch(inputs if is_list else [inputs], merge_parameters(parameters, shared))
         tickets = {
-            self._patiently(partial(self._queue.submit, part.body, JSON)): len(part.inputs)
-            for part in batch.split(*self._limits)
+            self._retry_while_busy(partial(self._queue.submit, part.body, JSON)): len(part.inputs)
+            for part in self._split(batch)
         }
         return Pending(self._queue, tickets, is_list)
 
     def send(self, body: bytes, content_type: str = JSON, asynchronous: bool = False) -> bytes:
         """Any body, as it is."""
         if asynchronous:
-            ticket = self._patiently(lambda: self._queue.submit(body, content_type))
+            ticket = self._retry_while_busy(lambda: self._queue.submit(body, content_type))
             return self._queue.collect(ticket, time.monotonic() + LONGEST_RUN_SECONDS)
-        if len(body) > self._limits[0] and not self._is_url:
-            raise TooBig(f"the request has {len(body)} bytes, and the limit is {self._limits[0]}")
-        return self._patiently(lambda: _checked(self._transport().send(body, content_type)))
+        if len(body) > self._max_bytes and not self._is_url:
+            raise TooBig(f"the request has {len(body)} bytes, and the limit is {self._max_bytes}")
+        return self._retry_while_busy(lambda: _checked(self._transport().send(body, content_type)))
 
     def serves(self) -> str | None:
         """What is behind the endpoint, as far as this caller may learn it."""
@@ -116,6 +118,9 @@ class Client:
             described = self._client("sagemaker").describe_endpoint(EndpointName=self.endpoint)
             return str(described["EndpointConfigName"])
         return None
+
+    def _split(self, batch: Batch) -> Iterator[Batch]:
+        return batch.split(self._max_bytes, self._max_inputs)
 
     def _answer(self, batch: Batch) -> list[Any]:
         count = len(batch.inputs)
@@ -127,7 +132,7 @@ class Client:
                 return self._answer(batch.cut(0, count // 2)) + self._answer(batch.cut(count // 2))
             return [error] * max(1, count)
 
-    def _patiently(self, call: Callable[[], Result]) -> Result:
+    def _retry_while_busy(self, call: Callable[[], Result]) -> Result:
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -220,6 +225,6 @@ def _joined(results: list[Any]) -> list[Any]:
     return [each.as_json() if isinstance(each, CarpoolError) else each for each in results]
 
 
-def _answers(parameters: dict[str, Any]) -> int:
-    asked = parameters.get("num_return_sequences") or parameters.get("n")
-    return asked if isinstance(asked, int) else 1
+def _num_answers(parameters: dict[str, Any]) -> int:
+    wanted = parameters.get("num_return_sequences") or parameters.get("n")
+    return wanted if isinstance(wanted, int) else 1

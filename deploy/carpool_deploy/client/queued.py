@@ -22,11 +22,15 @@ _LONGEST_POLL_SECONDS = 5
 
 @dataclass(frozen=True)
 class Ticket:
+    """The S3 URLs at which a queued request's reply or failure will appear."""
+
     output: str
     failure: str | None
 
 
 class Queue:
+    """An asynchronous endpoint's queue, on SageMaker or on the local port."""
+
     def __init__(self, name: str, client: Callable[[str], Any], is_local: bool) -> None:
         self._name = name
         self._client = client
@@ -57,7 +61,7 @@ class Queue:
         return reply
 
     def _put(self, body: bytes) -> str:
-        """Beside the endpoint's outputs, where its role can read."""
+        """Uploads a body beside the endpoint's outputs, where its role can read it."""
         with as_aws_error("uploading the request"):
             folder, encryption = f"s3://{LOCAL_BUCKET}", {}
             if not self._is_local:
@@ -68,15 +72,15 @@ class Queue:
                 if key := config.get("KmsKeyId"):
                     encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key}
             url = f"{folder}/inputs/{uuid.uuid4()}"
-            s3, place = self._locate(url)
-            s3.put_object(**place, Body=body, **encryption)
+            s3, address = self._locate(url)
+            s3.put_object(**address, Body=body, **encryption)
         return url
 
     def _get(self, url: str) -> bytes | None:
         with as_aws_error(f"reading {url}"):
-            s3, place = self._locate(url)
+            s3, address = self._locate(url)
             try:
-                return bytes(s3.get_object(**place)["Body"].read())
+                return bytes(s3.get_object(**address)["Body"].read())
             except ClientError as error:
                 if error.response["Error"].get("Code") != "NoSuchKey":
                     raise

@@ -21,9 +21,9 @@ def lines(parts: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any]]:
-    """`answers` has the number that each input is owed. A stream has no end mark but theirs."""
-    num_uncomputed_tokens = Counter(dict(enumerate(answers)))
+def chunks(parts: Iterable[bytes], num_answers: list[int]) -> Iterator[dict[str, Any]]:
+    """A stream has no end mark, so it is whole once each input has had its `num_answers`."""
+    unfinished = Counter(dict(enumerate(num_answers)))
     for line in lines(parts):
         if not (text := line.removeprefix(b"data:").strip()):
             continue
@@ -33,15 +33,16 @@ def chunks(parts: Iterable[bytes], answers: list[int]) -> Iterator[dict[str, Any
             raise Unavailable("the stream was cut off inside a line") from None
         match chunk:
             case {"index": int(index), "error": _}:
-                num_uncomputed_tokens[index] = 0
+                unfinished[index] = 0
             case {"index": int(index)}:
-                num_uncomputed_tokens[index] -= any(
-                    chunk.get(key) is not None for key in GENERATED_TEXT_KEYS.values()
-                )
+                if any(chunk.get(key) is not None for key in GENERATED_TEXT_KEYS.values()):
+                    unfinished[index] -= 1
             case {"code": int(status)}:
                 raise error_from(status, text)
             case _:
                 raise CarpoolError("the server's stream is not in Carpool's form")
         yield chunk
-    if unfinished := len(+num_uncomputed_tokens):
-        raise Unavailable(f"the stream was cut off with {unfinished} of {len(answers)} inputs open")
+    if num_open := sum(1 for count in unfinished.values() if count > 0):
+        raise Unavailable(
+            f"the stream was cut off with {num_open} of {len(num_answers)} inputs open"
+        )

@@ -31,6 +31,8 @@ _LONGEST_MESSAGE = 500
 
 
 class Transport(Protocol):
+    """A way to send one body to an endpoint."""
+
     def send(self, body: bytes, content_type: str) -> bytes: ...
 
     def open_stream(self, body: bytes, content_type: str) -> Iterator[bytes]:
@@ -52,6 +54,8 @@ def error_from(status: int, body: bytes) -> CarpoolError:
 
 
 class Http:
+    """The transport to a URL."""
+
     def __init__(self, url: str, timeout: float, key: str | None) -> None:
         self._headers = key_headers(key)
         has_path = (urllib3.util.parse_url(url).path or "/") != "/"
@@ -99,6 +103,8 @@ class Http:
 
 
 class SageMaker:
+    """The transport to a SageMaker endpoint, through boto3."""
+
     def __init__(self, runtime: Any, name: str) -> None:
         self._runtime = runtime
         self._name = name

@@ -9,14 +9,14 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from carpool.errors import BadRequest, CarpoolError, SetupError, TooBig
+from carpool.errors import BadRequest, CarpoolError, SetupError, TooBig, as_setup_error
 from carpool.platform.units import MIB
 from carpool.protocol.wire import JSON_LINES
 from carpool_deploy.aws import contract, images
 from carpool_deploy.aws.account import Account, Json
 from carpool_deploy.aws.names import name_prefix
 from carpool_deploy.bulk.dataset import Dataset, InputRow
-from carpool_deploy.bulk.places import Location
+from carpool_deploy.bulk.locations import Location
 from carpool_deploy.bulk.runners import Answers
 from carpool_deploy.bundles.properties import PATIENCE_SECONDS
 from carpool_deploy.client.bodies import encode
@@ -31,37 +31,42 @@ from carpool_deploy.terminal import say
 _PAYLOAD_BUDGET_MB = 100
 _LARGEST_RECORD_BYTES = 63 * MIB
 # A file is the unit of distribution, and also what one failed request loses.
-_SHARDS_PER_INSTANCE, _MOST_ROWS_PER_SHARD = 4, 50_000
+_SHARDS_PER_INSTANCE = 4
+_MAX_ROWS_PER_SHARD = 50_000
 _RUNNING = ("InProgress", "Stopping")
 _LOG_GROUP = "/aws/sagemaker/TransformJobs"
 
 
 class Transform:
-    def __init__(self, account: Account, asked: Deployment) -> None:
-        self._account, self._asked = account, asked
-        self._resources = Resources(account, asked.name)
-        self._model = plan_model(account, asked, archive_only=True)  # Jobs take no S3 prefix.
+    """A runner that uploads the rows as shards, waits for one job and reads its results."""
+
+    def __init__(self, account: Account, deployment: Deployment) -> None:
+        self._account = account
+        self._deployment = deployment
+        self._resources = Resources(account, deployment.name)
+        self._model = plan_model(account, deployment, archive_only=True)  # Jobs take no S3 prefix.
         contract.check("sagemaker", "create_transform_job", self._request("check", "s3://a/", 1))
 
     def identity(self) -> object:
         return self._model.contents.digest
 
     def answers(self, dataset: Dataset, skip: int) -> Answers:
-        pairs = zip(dataset.asks(), self._lines(self.start(dataset), dataset), strict=True)
-        for ask, line in islice(pairs, skip, None):
-            yield ask.record, _result(ask, line)
+        pairs = zip(dataset.rows(), self._lines(self.start(dataset), dataset), strict=True)
+        with as_setup_error("cannot join the job's results to the input"):
+            for row, line in islice(pairs, skip, None):
+                yield row.record, _result(row, line)
 
     def start(self, dataset: Dataset) -> str:
         """Returns the job's folder once its outputs are whole. A job that runs is not repeated."""
         work = [
             self._model.request,
             dataset.version,
-            asdict(dataset.reading),
-            self._asked.instances,
+            asdict(dataset.options),
+            self._deployment.instances,
         ]
         digest = hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:8]
         folder = f"{self._model.storage.url}jobs/{digest}/"
-        name, job = self._find_job(name_prefix(self._asked.name) + digest)
+        name, job = self._find_job(name_prefix(self._deployment.name) + digest)
         if not job:
             self._model.storage.put(self._model.contents, as_prefix=False)
             payload_mb = self._upload_shards(dataset, f"{folder}{name}/in/")
@@ -76,11 +81,10 @@ class Transform:
         """A job's name can never be used again, so each try has a number."""
         for number in range(1, 1000):
             job = self._describe(name := f"{stem}-{number}")
-            status = job and job["TransformJobStatus"]
-            outputs = job and Location(job["TransformOutput"]["S3OutputPath"])
-            if not job or status == "InProgress":
+            if not job or job["TransformJobStatus"] == "InProgress":
                 return name, job
-            if status == "Completed" and outputs and next(outputs.entries(), None):
+            outputs = Location(job["TransformOutput"]["S3OutputPath"])
+            if job["TransformJobStatus"] == "Completed" and next(outputs.entries(), None):
                 return name, job
         raise SetupError("this job has been tried too often; choose another --name")
 
@@ -88,36 +92,39 @@ class Transform:
         return self._account.find("sagemaker", "describe_transform_job", TransformJobName=name)
 
     def _shard_rows(self, dataset: Dataset) -> int:
-        shards = _SHARDS_PER_INSTANCE * self._asked.instances
-        return min(_MOST_ROWS_PER_SHARD, math.ceil(dataset.count / shards))
+        shards = _SHARDS_PER_INSTANCE * self._deployment.instances
+        return min(_MAX_ROWS_PER_SHARD, math.ceil(dataset.count / shards))
 
     def _upload_shards(self, dataset: Dataset, url: str) -> int:
         """Returns the payload size that the largest record needs."""
-        asks, rows, largest = dataset.asks(), self._shard_rows(dataset), 0
+        rows, shard_rows, largest = dataset.rows(), self._shard_rows(dataset), 0
         say(f"Uploading {dataset.count:,} rows to {url}")
-        for number in range(math.ceil(dataset.count / rows)):
+        for number in range(math.ceil(dataset.count / shard_rows)):
             with tempfile.TemporaryFile() as shard:
-                for ask in islice(asks, rows):
-                    largest = max(largest, shard.write(_record(ask)[0] + b"\n"))
+                for row in islice(rows, shard_rows):
+                    largest = max(largest, shard.write(_record(row)[0] + b"\n"))
                 shard.seek(0)
-                place = Location(f"{url}{number:06}.jsonl")
+                location = Location(f"{url}{number:06}.jsonl")
                 self._account.upload(
-                    shard, place.bucket, place.key, **self._model.storage.encryption
+                    shard, location.bucket, location.key, **self._model.storage.encryption
                 )
         return largest // MIB + 1
 
     def _request(self, name: str, folder: str, payload_mb: int) -> Json:
-        asked = self._asked
-        resources: Json = {"InstanceType": asked.instance_type, "InstanceCount": asked.instances}
-        if has_gpus(asked.instance_type):
+        deployment = self._deployment
+        resources: Json = {
+            "InstanceType": deployment.instance_type,
+            "InstanceCount": deployment.instances,
+        }
+        if has_gpus(deployment.instance_type):
             resources["TransformAmiVersion"] = images.TRANSFORM_AMI
         source = {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": f"{folder}in/"}}
         output = {"S3OutputPath": f"{folder}out/", "Accept": JSON_LINES, "AssembleWith": "Line"}
         return {
             "TransformJobName": name,
             "ModelName": self._model.request["ModelName"],
-            # One record to a request and many requests at once: Carpool does the batching, and no
-            # request holds thousands of inputs under one timeout.
+            # Each request has one record and many are sent at once, so that Carpool does the
+            # batching and no request holds thousands of inputs under one timeout.
             "BatchStrategy": "SingleRecord",
             "MaxPayloadInMB": payload_mb,
             "MaxConcurrentTransforms": _PAYLOAD_BUDGET_MB // payload_mb,
@@ -130,9 +137,10 @@ class Transform:
                 "ContentType": JSON_LINES,
                 "SplitType": "Line",
             },
-            "TransformOutput": output | ({"KmsKeyId": asked.kms_key} if asked.kms_key else {}),
+            "TransformOutput": output
+            | ({"KmsKeyId": deployment.kms_key} if deployment.kms_key else {}),
             "TransformResources": resources,
-            "Tags": asked.aws_tags,
+            "Tags": deployment.aws_tags,
         }
 
     def _await(self, name: str) -> None:
@@ -144,28 +152,28 @@ class Transform:
             say_last_lines(lines)
             raise SetupError(
                 f"the job {name} is {status}: {job.get('FailureReason', 'no reason was given')}; "
-                f"carpool delete {self._asked.name} removes its files"
+                f"carpool delete {self._deployment.name} removes its files"
             )
 
     def _lines(self, folder: str, dataset: Dataset) -> Iterator[bytes]:
         """Results match by position, so a shard is counted before any of it is believed."""
         rows = self._shard_rows(dataset)
         for number, start in enumerate(range(0, dataset.count, rows)):
-            place = Location(f"{folder}out/{number:06}.jsonl.out")
+            location = Location(f"{folder}out/{number:06}.jsonl.out")
             expected = min(rows, dataset.count - start)
-            with place.open() as file:
+            with location.open() as file:
                 if (found := sum(bool(line.strip()) for line in file)) != expected:
-                    raise SetupError(f"{place} has {found} results for {expected} inputs")
+                    raise SetupError(f"{location} has {found} results for {expected} inputs")
                 file.seek(0)
                 yield from filter(bytes.strip, file)
 
 
-def _record(ask: InputRow) -> tuple[bytes, CarpoolError | None]:
-    """A list of one, so that any input means what it does in `carpool run`."""
+def _record(row: InputRow) -> tuple[bytes, CarpoolError | None]:
+    """The input goes in a list of one, so that it means what it does in `carpool run`."""
     try:
-        if ask.error:
-            raise ask.error
-        line = encode({"inputs": [ask.input], "parameters": ask.parameters})
+        if row.error:
+            raise row.error
+        line = encode({"inputs": [row.input], "parameters": row.parameters})
         if len(line) > _LARGEST_RECORD_BYTES:
             raise TooBig("the record is too large for Batch Transform")
     except (BadRequest, TooBig) as error:
@@ -173,8 +181,8 @@ def _record(ask: InputRow) -> tuple[bytes, CarpoolError | None]:
     return line, None
 
 
-def _result(ask: InputRow, line: bytes) -> Any:
-    if error := _record(ask)[1]:
+def _result(row: InputRow, line: bytes) -> Any:
+    if error := _record(row)[1]:
         return error.as_json()
     result = json.loads(line)
     return result[0] if isinstance(result, list) else result

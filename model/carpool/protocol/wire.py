@@ -1,12 +1,12 @@
 """What hosts hand in and get back: bodies as bytes, and their content types."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.message import Message
 
-from carpool.errors import BadRequest, CarpoolError, Overloaded, TooBig, UnsupportedType, quote
+from carpool.errors import CarpoolError, Overloaded, UnsupportedType, quote
 from carpool.jobs.encoding import decode_text, to_json
+from carpool.protocol.json_body import parse_json
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"
@@ -16,17 +16,24 @@ EVENT_STREAM = "text/event-stream"
 _DATA_SET_TYPES = (JSON_LINES, "application/jsonl", "application/x-ndjson", CSV)
 _BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-stream")
 _RETRY_AFTER_SECONDS = 1
-_MAX_JSON_DEPTH = 64
-_MAX_JSON_MARKS = 4_000_000
 
 
 @dataclass(frozen=True)
 class RawRequest:
+    """A request as a host received it."""
+
     body: bytes
     content_type: str | None = None
     accept: str | None = None
     more: Callable[[], bytes | None] | None = None
     """For a data set still arriving: its next bytes, `None` for none yet, b"" at its end."""
+
+
+@dataclass(frozen=True)
+class ParsedRequest(RawRequest):
+    """A request whose body has been read already, as a CSV row's has."""
+
+    value: object = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -86,40 +93,11 @@ def _media_type(content_type: str | None) -> str:
 
 def decode_body(raw: RawRequest) -> object:
     """The body as a JSON value. Plain text or a file becomes `{"inputs": it}`."""
+    if isinstance(raw, ParsedRequest):
+        return raw.value
     media_type, charset = read_content_type(raw.content_type)
     if media_type.startswith(_BINARY_TYPES):
         return {"inputs": raw.body}
-    text = decode_text(raw.body, charset)
     if media_type == "text/plain":
-        return {"inputs": text}
-    if not text.strip():
-        raise BadRequest('the body is empty; send {"inputs": "your prompt"}')
-    # Each value needs one of these, and takes twenty times the memory once it is parsed.
-    if sum(map(text.count, ",[{")) > _MAX_JSON_MARKS:
-        raise TooBig(f"the body has over {_MAX_JSON_MARKS} commas and brackets; send it in parts")
-    try:
-        body = json.loads(text)
-    except RecursionError:
-        raise _too_deep() from None
-    except ValueError as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
-    _check_depth(body)
-    return body
-
-
-def _check_depth(body: object) -> None:
-    level = [body]
-    for _ in range(_MAX_JSON_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, list | dict)]
-        if not containers:
-            return
-        level = [
-            child
-            for value in containers
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
-    raise _too_deep()
-
-
-def _too_deep() -> BadRequest:
-    return BadRequest(f"the body is nested more than {_MAX_JSON_DEPTH} levels deep")
+        return {"inputs": decode_text(raw.body, charset)}
+    return parse_json(raw.body, charset)
