@@ -76,6 +76,13 @@ def test_a_skipped_title_is_named(capsys):
     assert "title above the header, on line 1, 3." in capsys.readouterr().err
 
 
+def test_a_title_as_wide_as_the_header_is_skipped_only_when_asked(capsys):
+    assert len(run("a.csv", "Sales\n\ninputs\na")) == 2
+    assert "if it is the header, pass --skip-lines 2." in capsys.readouterr().err
+    run("a.csv", None, "b.jsonl", skip_lines=2)
+    assert read_lines("b.jsonl") == [{"inputs": "a", "output": "a"}]
+
+
 def test_a_key_matches_in_any_case_unless_a_record_has_two_spellings():
     alike = run("a.jsonl", '{"Text": "a"}\n{"text": "b"}', column="text")
     assert [record["output"] for record in alike] == ["a", "b"]
@@ -154,17 +161,25 @@ def test_half_a_record_after_the_last_row_is_dropped():
     assert run("a.txt", None) == whole
 
 
-@pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
-@pytest.mark.parametrize("is_finished", [False, True])
-def test_a_run_that_took_a_data_row_for_the_header_is_not_continued(output, is_finished):
-    run("misread.csv", "question\nbanana", output)
-    Path("a.csv").write_text("word\napple\nquestion\nbanana")
-    state = journal.read_state(state_path := Path(f"{output}.carpool"))
-    state.job["input"] = Dataset("a.csv", ReadOptions()).version
-    state.published = state.published if is_finished else None
-    journal.save_state(state_path, state)
-    with pytest.raises(SetupError, match="begun with other rows or columns"):
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_an_old_run_that_skipped_rows_continues_only_if_that_is_asked_for(output):
+    def stop(row):
+        if row.input == "fig":
+            raise KeyboardInterrupt
+        return row.input
+
+    with pytest.raises(KeyboardInterrupt):
+        run("a.csv", "word\napple\nquestion\nbanana\nfig", output, Echo(stop), skip_lines=2)
+    with pytest.raises(SetupError, match="number of skipped lines changed"):
         run("a.csv", None, output)
+    state = journal.read_state(state_path := Path(f"{output}.carpool"))
+    del state.job["number of skipped lines"]  # This is the state as version 0.1.0 wrote it.
+    journal.save_state(state_path, state)
+    with pytest.raises(SetupError, match="begun with another row as the header"):
+        run("a.csv", None, output)
+    run("a.csv", None, output, skip_lines=2)
+    records = read_lines(output) if output == "out.jsonl" else pq.read_table(output).to_pylist()
+    assert [record["output"] for record in records] == ["banana", "fig"]
 
 
 def test_a_mistyped_option_of_a_one_pass_task_stops_the_run_before_any_row(tiny):

@@ -20,11 +20,21 @@ class Expectations:
     """What is known of a CSV before it is opened."""
 
     has_header: bool
+    skip_lines: int
     delimiter: str
     """The one that the file's name suggests."""
     column_sets: Sequence[Sequence[str]]
     """A header that can be used names every column of one of these."""
     are_columns_stated: bool
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What was found at the top of a CSV, for the user to be told."""
+
+    title_lines: Sequence[int] = ()
+    other_header_line: int | None = None
+    """A line that is read as data, although it names an input column and the header does not."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class _Layout:
     title: list[CsvRow]
     columns: list[str]
     score: tuple[int, ...]
+    """The best has a usable header, then the shortest title, then even rows, then most columns."""
+    other_header_line: int | None = None
 
 
 class CsvTable:
@@ -47,6 +59,7 @@ class CsvTable:
     def __init__(self, lines: Iterator[Line], expected: Expectations, max_chars: int) -> None:
         self._expected = expected
         self._max_chars = max_chars
+        lines = islice(lines, expected.skip_lines, None)
         sample = list(islice(lines, _SAMPLE_LINES))
         delimiters = list(dict.fromkeys(expected.delimiter + _DELIMITERS))
         if sample and (hint := _EXCEL_DELIMITER_HINT.fullmatch(sample[0].text)):
@@ -56,8 +69,8 @@ class CsvTable:
         self._lines = chain(sample, lines)
 
     @property
-    def title_lines(self) -> list[int]:
-        return [row.number for row in self._layout.title]
+    def heading(self) -> Heading:
+        return Heading([row.number for row in self._layout.title], self._layout.other_header_line)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str], CarpoolError | None]]:
         """Each data row's line number, cells by column, and error."""
@@ -89,7 +102,14 @@ class CsvTable:
         is_usable = self._is_usable(header)
         is_table = 1 < len(header.cells) == usual
         score = (is_usable, -position if is_usable else 0, is_table, len(header.cells))
-        return _Layout(delimiter, rows[:position], _column_names(header), score)
+        other = None if is_usable else self._first_naming_a_column(rows[position:])
+        other_line = other.number if other and other is not header else None
+        return _Layout(delimiter, rows[:position], _column_names(header), score, other_line)
+
+    def _first_naming_a_column(self, rows: list[CsvRow]) -> CsvRow | None:
+        known = {folded(name) for names in self._expected.column_sets for name in names}
+        top = rows[: _MAX_TITLE_ROWS + 1]
+        return next((row for row in top if known.intersection(map(folded, row.cells))), None)
 
     def _header_position(self, rows: list[CsvRow], delimiter: str) -> int:
         for position, row in enumerate(rows[: _MAX_TITLE_ROWS + 1]):

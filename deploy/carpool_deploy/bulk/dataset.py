@@ -53,6 +53,7 @@ class ReadOptions:
     encoding: str | None = None
     has_header: bool = True
     parameters: dict[str, Any] = field(default_factory=dict)
+    skip_lines: int = 0
 
 
 class InputRow(NamedTuple):
@@ -75,14 +76,15 @@ class Dataset:
         with as_setup_error(f"cannot read {self.location}"):
             version = self.location.version()
             kind = format_of(self.location, version is not None, options.format)
+            if options.skip_lines and kind != "csv":
+                raise SetupError("--skip-lines is only for a CSV")
             self.source = Source(self.location, kind, options.encoding, self._csv_expectations())
             self.version = version or self._folder_version()
             self.count = self._survey()
-            title_lines = self.source.title_lines()
+            self.heading = self.source.heading()
+        self._explain_heading()
         self.columns = self._columns.names
         self._fields = self._choose_fields()
-        if title_lines:
-            say(f"Skipping the title above the header, on line {', '.join(map(str, title_lines))}.")
 
     def records(self) -> Iterator[Record]:
         with as_setup_error(f"cannot read {self.location}"):
@@ -108,10 +110,17 @@ class Dataset:
         usual_sets = [(INPUTS,), *_FIELD_SETS, (PARAMETERS,)]
         return Expectations(
             has_header=self.options.has_header,
+            skip_lines=self.options.skip_lines,
             delimiter="\t" if self.location.suffix == ".tsv" else ",",
             column_sets=[self._stated] if self._stated else usual_sets,
             are_columns_stated=bool(self._stated),
         )
+
+    def _explain_heading(self) -> None:
+        if lines := self.heading.title_lines:
+            say(f"Skipping the title above the header, on line {', '.join(map(str, lines))}.")
+        if line := self.heading.other_header_line:
+            say(f"Reading line {line} as data; if it is the header, pass --skip-lines {line - 1}.")
 
     def _survey(self) -> int:
         """Collects the columns, and returns the number of records."""

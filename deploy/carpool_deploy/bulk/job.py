@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from carpool.errors import BadRequest, CarpoolError, SetupError
 from carpool_deploy.bulk.dataset import Dataset
 from carpool_deploy.bulk.journal import Journal, State
-from carpool_deploy.bulk.output import Output
+from carpool_deploy.bulk.output import SKIPPED_LINES, Output
 from carpool_deploy.bulk.readers import Record
 from carpool_deploy.bulk.runners import BulkRunner
 from carpool_deploy.bulk.writers import Writer, is_error
@@ -35,6 +35,7 @@ def run(dataset: Dataset, url: str, runner: BulkRunner, overwrite: bool = False)
     job = {
         "input": dataset.version,
         "parameters": options.pop("parameters"),
+        SKIPPED_LINES: options.pop("skip_lines"),
         "way of reading the input": options,
         "model": runner.identity(),
     }

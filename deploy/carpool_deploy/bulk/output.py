@@ -17,6 +17,8 @@ from carpool_deploy.bulk.journal import ChangedOutput, Journal, State
 from carpool_deploy.bulk.locations import Location, s3
 from carpool_deploy.bulk.writers import ParquetWriter, writer_for
 
+SKIPPED_LINES = "number of skipped lines"
+
 _AFRESH = "pass --overwrite to start again, or choose another -o"
 
 
@@ -29,7 +31,7 @@ class Output:
     def __init__(self, url: str, dataset: Dataset) -> None:
         self.location = location = Location(url)
         self.writer = writer_for(location, dataset)
-        self._num_rows = dataset.count
+        self._dataset = dataset
         local = Path(location.url)
         if location.is_s3:
             local = cache_folder() / "runs" / hashlib.sha256(url.encode()).hexdigest()[:16]
@@ -64,21 +66,12 @@ class Output:
             if version and not overwrite:
                 raise SetupError(f"{self.location} exists and is not from this run; {_AFRESH}")
             return State(job, replaces=version)
-        if changed := [part for part in job if state.job.get(part) != job[part]]:
-            if state.rows or state.published:
-                raise SetupError(
-                    f"the {changed[0]} changed since {self.location} was begun; {_AFRESH}"
-                )
-            state.job = job
-        if state.published and state.published == version:
-            is_read_alike = state.rows == self._num_rows
-        elif self._is_intact(state, version):
-            with self._journal_path.open("rb") as rows:
-                is_read_alike = not state.rows or self.writer.could_have_begun(rows)
-        else:
+        if state.rows or state.published:
+            self._check_same_job(state, job)
+        state.job = job
+        is_complete = state.published and state.published == version
+        if not is_complete and not self._is_intact(state, version):
             raise SetupError(f"{self.location} was changed by something else; {_AFRESH}")
-        if not is_read_alike:  # Another version of Carpool may have taken another row as header.
-            raise SetupError(f"{self.location} was begun with other rows or columns; {_AFRESH}")
         return state
 
     @contextmanager
@@ -106,6 +99,16 @@ class Output:
         journal.save_state(self._state_path, state)
         if not self._is_direct:
             self._journal_path.unlink()
+
+    def _check_same_job(self, state: State, job: dict[str, Any]) -> None:
+        for part, value in job.items():
+            if state.job.get(part, value) != value:
+                raise SetupError(f"the {part} changed since {self.location} was begun; {_AFRESH}")
+        # Version 0.1.0 stored no skipped lines, and skipped all above a row that named a column.
+        is_from_0_1_0 = SKIPPED_LINES not in state.job
+        had_other_header = is_from_0_1_0 and self._dataset.heading.other_header_line
+        if had_other_header or (state.published and state.rows != self._dataset.count):
+            raise SetupError(f"{self.location} was begun with another row as the header; {_AFRESH}")
 
     def _is_intact(self, state: State, version: str | None) -> bool:
         """Whether an unfinished run's journal and output are as that run left them."""

@@ -13,7 +13,7 @@ from carpool.errors import BadRequest, CarpoolError, SetupError, first_line, unk
 from carpool.jobs.encoding import charset_of, check_charset
 from carpool.platform.units import MIB
 from carpool.protocol.records import Line, LineSplitter
-from carpool_deploy.bulk.csv_table import CsvTable, Expectations
+from carpool_deploy.bulk.csv_table import CsvTable, Expectations, Heading
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.bulk.locations import Entry, Location
 from carpool_deploy.bulk.values import DECODER
@@ -79,12 +79,11 @@ class Source:
         with self.location.open() as file:
             yield from readers[self.format](file)
 
-    def title_lines(self) -> list[int]:
-        """The lines above a CSV's header that are left out."""
+    def heading(self) -> Heading:
         if self.format != "csv":
-            return []
+            return Heading()
         with self.location.open() as file:
-            return self._table(file).title_lines
+            return self._table(file).heading
 
     def _lines(self, file: IO[bytes]) -> Iterator[Line]:
         hint = "name the file's with --encoding, as in cp1252"

@@ -42,5 +42,9 @@ def _json_form(value: Any) -> Any:
 
 # With no encoding and no decimals, the encoder hands bytes and Parquet's decimals to `default`.
 _STRICT_ENCODER = simplejson.JSONEncoder(
-    ensure_ascii=False, ignore_nan=True, encoding=None, use_decimal=False, default=_json_form
+    ensure_ascii=False,
+    ignore_nan=True,
+    encoding=None,  # type: ignore[arg-type]
+    use_decimal=False,
+    default=_json_form,
 )

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from carpool.errors import SetupError
 from carpool.jobs.encoding import to_json
@@ -48,10 +48,6 @@ class Writer(ABC):
     @abstractmethod
     def encode(self, record: Record, result: Any) -> bytes: ...
 
-    @abstractmethod
-    def could_have_begun(self, journal: IO[bytes]) -> bool:
-        """Whether a journal with some rows has the input's columns, as far as it shows them."""
-
     def _added(self, record: Record, result: Any) -> dict[str, Any]:
         if is_error(result):
             return {self._error: result["error"], self._line: record.line}
@@ -63,10 +59,6 @@ class JsonlWriter(Writer):
 
     def encode(self, record: Record, result: Any) -> bytes:
         return f"{dumps(record.columns | self._added(record, result))}\n".encode()
-
-    def could_have_begun(self, journal: IO[bytes]) -> bool:
-        written = json.loads(journal.readline()).keys() - self._added_columns
-        return bool(written == next(self._dataset.records()).columns.keys())
 
 
 class CsvWriter(Writer):
@@ -80,10 +72,6 @@ class CsvWriter(Writer):
         cells = record.columns | self._added(record, _bare_text(result))
         return _csv_line([cells.get(name) for name in self._dataset.columns + self._added_columns])
 
-    def could_have_begun(self, journal: IO[bytes]) -> bool:
-        header = self.header()
-        return journal.read(len(header)) == header
-
 
 class ParquetWriter(Writer):
     """Parquet. It cannot be appended to, so results wait in the journal and are joined at last."""
@@ -94,9 +82,6 @@ class ParquetWriter(Writer):
 
     def encode(self, record: Record, result: Any) -> bytes:
         return f"{to_json(self._added(record, _bare_text(result)))}\n".encode()
-
-    def could_have_begun(self, journal: IO[bytes]) -> bool:
-        return True  # This journal holds only results.
 
     def convert(self, journal: Path, output: Path) -> None:
         arrow = self._arrow

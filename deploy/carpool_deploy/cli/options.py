@@ -54,6 +54,7 @@ FormatOption = Annotated[
 ]
 EncodingOption = Annotated[str | None, typer.Option(help="Unset: UTF-8, 16 or 32.")]
 HeaderOption = Annotated[bool, typer.Option(help="Whether a CSV has one.")]
+SkipLinesOption = Annotated[int, typer.Option(min=0, help="Lines to skip at the top of a CSV.")]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Start again.")]
 
 

@@ -18,6 +18,7 @@ from carpool_deploy.cli.options import (
     ParamOption,
     RegionOption,
     SetOption,
+    SkipLinesOption,
     TemplateOption,
     overrides_from,
     parameters_from,
@@ -36,6 +37,7 @@ def run(
     kind: FormatOption = None,
     encoding: EncodingOption = None,
     header: HeaderOption = True,
+    skip_lines: SkipLinesOption = 0,
     overwrite: OverwriteOption = False,
     endpoint: Annotated[str | None, typer.Option(help="A URL or a SageMaker name.")] = None,
     region: RegionOption = None,
@@ -61,6 +63,7 @@ def run(
     else:
         chosen = Bundle.open().settings(overrides_from(model, settings))
         runner = OnRay(chosen, workers) if ray else runners.InProcess(chosen)
-    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    shared = parameters_from(parameters)
+    options = ReadOptions(column, template, kind, encoding, header, shared, skip_lines)
     state = job.run(Dataset(source, options), output, runner, overwrite)
     raise typer.Exit(1 if state.failed else 0)

@@ -23,6 +23,7 @@ from carpool_deploy.cli.options import (
     RoleOption,
     SecurityGroupOption,
     SetOption,
+    SkipLinesOption,
     SubnetOption,
     TagOption,
     TemplateOption,
@@ -45,6 +46,7 @@ def transform(
     kind: FormatOption = None,
     encoding: EncodingOption = None,
     header: HeaderOption = True,
+    skip_lines: SkipLinesOption = 0,
     overwrite: OverwriteOption = False,
     name: Annotated[str, typer.Option(help="Of the job and its model.")] = "carpool-transform",
     role: RoleOption = None,
@@ -70,7 +72,8 @@ def transform(
     from carpool_deploy.sagemaker.transform import Transform
 
     set_up_logging(logging.WARNING)
-    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    shared = parameters_from(parameters)
+    options = ReadOptions(column, template, kind, encoding, header, shared, skip_lines)
     dataset = Dataset(source, options)
     deployment = Deployment(
         name=name,

@@ -17,6 +17,7 @@ from carpool_deploy.cli.options import (
     ModelOption,
     ParamOption,
     SetOption,
+    SkipLinesOption,
     TemplateOption,
     overrides_from,
     parameters_from,
@@ -34,6 +35,7 @@ def tune(
     kind: FormatOption = None,
     encoding: EncodingOption = None,
     header: HeaderOption = True,
+    skip_lines: SkipLinesOption = 0,
     latency_ms: Annotated[float | None, typer.Option(min=1, help="The goal for p95.")] = None,
     budget: Annotated[float, typer.Option(min=1, help="Seconds of measuring.")] = 120,
     shapes: Annotated[bool, typer.Option("--shapes", help="Choose fixed shapes.")] = False,
@@ -54,7 +56,8 @@ def tune(
     set_up_logging(logging.WARNING)
     opened, overrides = Bundle.open(), overrides_from(model, settings)
     chosen = opened.settings(overrides)
-    options = ReadOptions(column, template, kind, encoding, header, parameters_from(parameters))
+    shared = parameters_from(parameters)
+    options = ReadOptions(column, template, kind, encoding, header, shared, skip_lines)
     sample = take_sample(Dataset(source, options))
     with closing(Search(chosen, sample, budget, latency_ms)) as search:
         best = search.run(with_shapes=shapes or bool(chosen.shapes))
