@@ -16,6 +16,7 @@ from support.samples import close_to
         ("id,Inputs\n1,good\n\n2,bad\n", ["good", "bad"]),
         ("inputs,Inputs\ngood,bad\n", ["good"]),
         ('id, inputs\n1, "Awful, broke"', ["Awful, broke"]),
+        pytest.param("good" + "\n" * 25_000 + "bad", ["good", "bad"], id="many blank lines"),
         ("good,bad", [["good", "bad"]]),
     ],
 )

@@ -148,6 +148,13 @@ def test_json_limits_apply_before_the_memory_is_spent(unit, count, error):
     assert peak < 12_000_000
 
 
+@pytest.mark.parametrize("media_type", [CSV, JSON_LINES])
+def test_a_long_run_of_blank_lines_gives_the_thread_back(media_type):
+    raw = RawRequest(b"\n" * 35_000 + b'"a"', media_type)
+    *pauses, (line_number, _) = DataSetBody(raw, Settings(task="text-generation")).records()
+    assert (pauses, line_number) == ([None] * 3, 35_001)
+
+
 def test_a_csv_row_of_millions_of_cells_is_refused_unsplit():
     raw = RawRequest(b"," * 2_000_000 + b"\nnext", CSV)
     (_, refusal), (_, record) = DataSetBody(raw, Settings(task="text-generation")).records()

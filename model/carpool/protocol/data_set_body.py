@@ -13,6 +13,8 @@ from carpool.settings import Settings
 log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 64 * 1024
+_MAX_IDLE_LINES = 10_000
+_MAX_NAME_CHARS = 64
 _INPUTS = "inputs"
 _QUESTION_FIELDS = ("question", "context")
 _PAIR_FIELDS = ("text", "text_pair")
@@ -30,11 +32,16 @@ class DataSetBody:
         max_chars = settings.max_body_mb * MIB
         self._lines = LineSplitter(charset, max_chars, "name its charset in Content-Type")
         self._rows = CsvSplitter(max_chars) if media_type == CSV else None
+        self._num_idle_lines = 0
         self._header: list[str] | None = None
         """`None` until the first row is read, and empty if that row was no header."""
 
     def records(self) -> Iterator[tuple[int, Record] | None]:
-        """Yields each record with its line number, or `None` while bytes have yet to arrive."""
+        """Yields each record with its line number, or `None` if the next one is not ready.
+
+        That is so while bytes have yet to arrive, and now and then in a long run of lines that
+        give no record, so that blank lines cannot keep the reading thread from other requests.
+        """
         try:
             yield from self._read(self._raw)
         except Exception:  # A fault in reading must end this data set and no other request.
@@ -58,12 +65,21 @@ class DataSetBody:
         if self._rows:
             yield from self._from_rows(self._rows.finish())
 
-    def _records(self, data: bytes) -> Iterator[tuple[int, Record]]:
+    def _records(self, data: bytes) -> Iterator[tuple[int, Record] | None]:
         for line in self._lines.feed(data):
-            if self._rows:
-                yield from self._from_rows(self._rows.feed(line))
-            elif not line.is_blank:
-                yield line.number, line.error or _json_record(line)
+            self._num_idle_lines += 1
+            for numbered in self._completed_by(line):
+                self._num_idle_lines = 0
+                yield numbered
+            if self._num_idle_lines == _MAX_IDLE_LINES:
+                self._num_idle_lines = 0
+                yield None
+
+    def _completed_by(self, line: Line) -> Iterator[tuple[int, Record]]:
+        if self._rows:
+            yield from self._from_rows(self._rows.feed(line))
+        elif not line.is_blank:
+            yield line.number, line.error or _json_record(line)
 
     def _from_rows(self, rows: Iterator[CsvRow]) -> Iterator[tuple[int, Record]]:
         for row in rows:
@@ -99,7 +115,7 @@ class DataSetBody:
 
 def _header_in(cells: list[str]) -> list[str]:
     """The columns' names, or none: a first row is a header only if it names the input."""
-    spellings = [cell.strip() for cell in cells]
+    spellings = [cell.strip()[:_MAX_NAME_CHARS] for cell in cells]  # The row may be long data.
     exact = set(spellings)
     # A name matches in any case, unless another column has exactly that name.
     names = [name if name.lower() in exact else name.lower() for name in spellings]
@@ -109,6 +125,5 @@ def _header_in(cells: list[str]) -> list[str]:
 def _json_record(line: Line) -> RawRequest:
     """A line is a whole body, or just one input as a JSON string."""
     body = line.text.encode(errors="backslashreplace")
-    bare = body.strip()
-    is_string = bare.startswith(b'"') and bare.endswith(b'"')
+    is_string = body.lstrip().startswith(b'"') and body.rstrip().endswith(b'"')
     return RawRequest(b'{"inputs": %b}' % body if is_string else body)

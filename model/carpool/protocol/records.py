@@ -178,13 +178,13 @@ class CsvSplitter:
         return None
 
     def _row(self, lines: list[Line]) -> CsvRow:
-        texts = [line.text + line.ending for line in lines]
-        cells = self._cells(texts, skips_spaces=True)
+        texts = [line.text + line.ending for line in lines[:-1]] + [lines[-1].text]
+        cells = self._cells(texts)
         # Spaces may stand before an opening quote. Otherwise they are a part of the text.
-        if any(text.startswith(" ") or f"{self._delimiter} " in text for text in texts):
-            spaced = self._cells(texts)
-            if [cell.lstrip(" ") for cell in spaced] == [cell.lstrip(" ") for cell in cells]:
-                cells = spaced
+        if any(' "' in text for text in texts):
+            unspaced = self._cells(texts, skips_spaces=True)
+            if [cell.lstrip(" ") for cell in unspaced] != [cell.lstrip(" ") for cell in cells]:
+                cells = unspaced
         error = next((line.error for line in lines if line.error), None)
         return CsvRow(lines[0].number, cells, error)
 
