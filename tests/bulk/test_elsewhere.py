@@ -50,6 +50,8 @@ def test_an_endpoint_that_is_often_full_and_then_gone(tiny, monkeypatch):
     with pytest.raises(Unavailable, match="is the server running"):
         carpool("run", *flags, "--endpoint", server.url, "-o", "gone.jsonl")
     assert read_lines("gone.jsonl") == []
+    with pytest.raises(Unavailable, match="is it running"):
+        carpool("run", *flags, "--endpoint", server.url, "-o", "url.jsonl")
 
 
 @contextmanager

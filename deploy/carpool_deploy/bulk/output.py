@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from carpool.errors import SetupError, as_setup_error
+from carpool.errors import SetupError, Unavailable, as_setup_error
 from carpool.platform.cache import cache_folder
 from carpool_deploy.bulk import journal
 from carpool_deploy.bulk.dataset import Dataset
@@ -101,6 +101,10 @@ class Output:
             self._journal_path.unlink()
 
     def _check_same_job(self, state: State, job: dict[str, Any]) -> None:
+        match state.job.get("model"), job["model"]:
+            case {"endpoint": before, "serves": str()}, {"endpoint": now, "serves": None}:
+                if before == now:  # An outage must not read as a reason to start again.
+                    raise Unavailable(f"{now} does not say which model it serves; is it running?")
         for part, value in job.items():
             if state.job.get(part, value) != value:
                 raise SetupError(f"the {part} changed since {self.location} was begun; {_AFRESH}")
