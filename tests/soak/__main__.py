@@ -15,7 +15,7 @@ from soak.traffic import make_calls
 from support import tiny_models
 from support.servers import HOSTS
 
-POOL_SIZE = 2000
+POOL_SIZE = 2 * mixed.ROUND
 
 
 def run_mixed(options):

@@ -24,6 +24,8 @@ CONTEXT = 8192
 VOCAB = 1280  # It must hold the 1,024 ids that a request may name.
 MAX_ROWS = 4000  # This leaves room for the bystander, which a full queue would rightly refuse.
 HUGE = 60_000_000
+KV_CACHE_MB = 64
+BEAM_LENGTH = 1300  # The KV memory holds little more than this for each of 128 beams.
 # The deadline bounds the search's time. It does not bound what happens between two passes.
 BOUNDED = {"max_new_tokens": 32, "ignore_eos": True, "deadline_ms": 2000}
 
@@ -161,7 +163,9 @@ GENERATION_CASES = {
     "own_grammars": _many_prompts_with_own_grammars,
     "most_messages": lambda: _chat([_user("a")] * 10_000, truncate=True),
     "huge_messages": lambda: _chat([_user(_text(6000))] * 10_000, truncate=True),
-    "most_tools": lambda: _chat([_user("Hi")], tools=_tools(), tool_choice="required"),
+    "most_tools": lambda: _chat(
+        [_user("Hi")], tools=_tools(), tool_choice="required", truncate=True
+    ),
     "chat_logprobs": lambda: _chat(
         [_user("Hi")], n=128, logprobs=True, top_logprobs=20, max_new_tokens=4000
     ),
@@ -212,6 +216,10 @@ def combine(names):
     parameters = dict(BOUNDED)
     for name in names:
         parameters |= PARAMETERS[name]
+    if "beams" in names and "truncate" not in names:
+        for key in ("prompt_length", "max_length", "max_new_tokens", "min_new_tokens"):
+            if parameters.get(key):
+                parameters[key] = min(parameters[key], BEAM_LENGTH)
     length = parameters.pop("prompt_length", 8)
     inputs = _text(length, "+".join(names))
     if parameters.pop("is_list", False):

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from soak.limit_cases import KV_CACHE_MB
 from support.servers import start, wait_until
 
 HOSTS = ("embedded", "djl-rolling")
@@ -25,7 +26,6 @@ REPLY_SECONDS = 10
 SIGTERM_AFTER_SECONDS = 0.5
 HANG_UP_AFTER_SECONDS = 3
 """The server would rightly spend its whole drain on a long request whose caller stayed."""
-SETTINGS = {"kv_cache_mb": 64}
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Trial:
 
     def __init__(self, host, model_id, bystander_body):
         self.is_running = True
-        self.server = start(host, model_id, **SETTINGS)
+        self.server = start(host, model_id, kv_cache_mb=KV_CACHE_MB)
         self._processes = [psutil.Process(self.server.process.pid)]
         with ExitStack() as on_failure:
             on_failure.callback(self.server.stop)
