@@ -26,6 +26,7 @@ from carpool.tasks.tensors import TensorTask
 log = logging.getLogger(__name__)
 
 _POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def write_folder(settings: Settings, output: Path, kind: str) -> None:
@@ -64,12 +65,11 @@ def _write_description(task: TensorTask[Any], folder: Path) -> None:
     for part in ("tokenizer", "processor"):
         if hasattr(task, part):
             getattr(task, part).save_pretrained(folder)
-    stages = [module["path"] for module in task.checkpoint.read_json("modules.json") or []]
-    stage_files = [
-        f"{path}/{name}" for path in stages if path for name in ("config.json", "model.safetensors")
-    ]
+    saved = task.checkpoint.source_of("modules.json")
+    stages = [module["path"] for module in saved.read_json("modules.json") or []]
+    stage_files = [f"{path}/{name}" for path in stages if path for name in _MODULE_FILES]
     for name in (*_POOLING_FILES, *stage_files):
-        if (source := task.checkpoint.find_file(name)) and ".." not in Path(name).parts:
+        if (source := saved.find_file(name)) and ".." not in Path(name).parts:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, folder / name)
     manifest = {"version": compiled.FORMAT_VERSION, "task": task.settings.task}

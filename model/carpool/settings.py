@@ -75,6 +75,9 @@ class Settings:
         ge=1,
     )
     truncate: bool = _setting(False, "Cut an input that is too long instead of refusing it.")
+    strict_embeddings: bool = _setting(
+        False, "Fail a whole [OpenAI embeddings](openai.md#embeddings) request if one input fails."
+    )
     reply_format: ReplyFormat = _setting(
         "lmi", "The shape of replies to `inputs` bodies: `lmi`, `tgi` or `pipeline`."
     )

@@ -17,7 +17,7 @@ def picture(seed=0, size=(160, 120), mode="RGB"):
     image = Image.new("RGB", size, (200, 220, 255))
     for _ in range(6):
         x, y, colour = choose(size[0]), choose(size[1]), (choose(256), choose(256), choose(256))
-        ImageDraw.SamplingMetadata(image).ellipse((x - 30, y - 30, x + 30, y + 30), colour, "black")
+        ImageDraw.Draw(image).ellipse((x - 30, y - 30, x + 30, y + 30), colour, "black")
     return image.convert(mode)
 
 

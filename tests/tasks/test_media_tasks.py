@@ -12,7 +12,7 @@ import carpool
 from carpool.errors import TooBig
 from carpool.protocol.wire import RawRequest
 from carpool.settings import Settings
-from carpool.tasks.media import read_audio
+from carpool.tasks.audio import read_audio
 from support.in_process import (
     answers,
     ask,

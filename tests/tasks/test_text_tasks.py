@@ -127,8 +127,6 @@ def test_zero_shot_rows_of_all_callers_share_a_pass():
     assert len(finish(service)) == 1
     for request, (text, multi_label) in zip(requests, asked, strict=True):
         assert request.jobs[0].result == close_to(plain(text, labels, multi_label=multi_label))
-    (grown,) = answers(service, ask(words(4000), candidate_labels=["a"] * 256, truncate=True))
-    assert "4000000" in grown["error"]
 
 
 def test_fill_mask():
@@ -142,17 +140,10 @@ def test_fill_mask():
         model.predict("[MASK] " * 11, top_k=100)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "item", "parameters", "message"),
-    [
-        (SQUAD, {}, {"question": "a b c d", "context": words(20_000)}, {"max_seq_len": 8}, "10000"),
-        (SST2, {"task": "reranking"}, {"query": words(900), "texts": ["a"] * 999}, {}, "4000000"),
-    ],
-    ids=["windows", "documents"],
-)
-def test_a_small_input_cannot_grow_into_a_huge_one(name, settings, item, parameters, message):
-    with pytest.raises(carpool.BadRequest, match=message):
-        shared_model(name, **settings).predict(item, **parameters)
+def test_a_small_input_cannot_grow_into_a_huge_one():
+    item = {"question": "a b c d", "context": words(20_000)}
+    with pytest.raises(carpool.BadRequest, match="10000"):
+        shared_model(SQUAD).predict(item, max_seq_len=8)
 
 
 def test_embeddings():
@@ -163,19 +154,6 @@ def test_embeddings():
     refused, served = replies(shared_service(MINI), ask(["a"] * 5000), ask("hi"))
     assert (refused.status, served.status) == (413, 200)
     assert "max_queued_inputs" in refused.body
-
-
-@pytest.mark.parametrize(
-    "mode", ["cls", "max", "weightedmean", "lasttoken", "mean_sqrt_len_tokens"]
-)
-def test_other_poolings_and_a_dense_layer(tmp_path, mode):
-    from sentence_transformers.models import Dense, Pooling
-
-    plain = SentenceTransformer(
-        modules=[SentenceTransformer(MINI)[0], Pooling(384, mode), Dense(384, 8)]
-    )
-    plain.save(str(tmp_path), create_model_card=False)
-    assert carpool.load(tmp_path).predict(TEXTS) == close_to(plain.encode(TEXTS))
 
 
 def test_reranking():

@@ -40,3 +40,15 @@ def test_calls_are_found_and_no_other_text_is_lost(text, prose, calls, piece_siz
 
 def test_prose_is_not_held_back():
     assert ToolCallReader(TOOLS).feed("Hello there") == "Hello there"
+
+
+@pytest.mark.parametrize(("opening", "piece"), [("", " "), ("Hi", "\n"), ("<tool_call>", "a<")])
+def test_held_text_is_not_read_again(monkeypatch, opening, piece):
+    reader = ToolCallReader(TOOLS)
+    find_call, lengths = reader._find_call, []
+    monkeypatch.setattr(
+        reader, "_find_call", lambda text: lengths.append(len(text)) or find_call(text)
+    )
+    sent = "".join(reader.feed(text) for text in [opening, *[piece] * 1000])
+    assert sent + reader.finish()[0] == opening + piece * 1000
+    assert max(lengths) <= max(len(opening), len(piece))

@@ -8,6 +8,7 @@ from carpool.errors import SetupError
 from carpool.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from carpool.models.load_errors import as_load_error
 from carpool.settings import Settings
+from carpool.tasks.sentence_folder import SentenceFolder
 from carpool_deploy.bundles.secret_scanner import is_private
 
 _BASE_FOLDER = "base"
@@ -54,7 +55,7 @@ def model_files(settings: Settings) -> dict[str, Path | bytes]:
 def _files_of(checkpoint: Checkpoint) -> dict[str, Path | bytes]:
     settings = checkpoint.settings
     code = ("*.py",) if settings.trust_remote_code else ()
-    stages = [module["path"] for module in checkpoint.read_json("modules.json") or []]
+    stages = [module.folder for module in SentenceFolder(checkpoint).all_modules()]
     folders = ["", "additional_chat_templates", *(path for path in stages if ".." not in path)]
     formats = [_SAFE_WEIGHTS, _PICKLED_WEIGHTS] if settings.allow_pickle else [_SAFE_WEIGHTS]
     for weights in formats:

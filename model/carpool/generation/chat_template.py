@@ -29,6 +29,22 @@ def render_chat(chat: Chat, tokenizer: Any) -> str:
     return text
 
 
+def turn_end_ids(tokenizer: Any) -> set[int]:
+    """The tokenizer's end token, and the special token that its template puts after an answer."""
+    ids = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
+    answer = "The answer ends here."
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+    except Exception:  # There is no template, or it wants more than this plain chat.
+        return ids
+    closing = text.partition(answer)[2].lstrip()
+    for token_id, token in tokenizer.added_tokens_decoder.items():
+        if token.special and closing.startswith(token.content):
+            ids.add(token_id)
+    return ids
+
+
 def _with_tools_as_text(chat: Chat) -> list[dict[str, Any]]:
     """The messages with tools and calls written out, for a template that would drop them."""
     messages = [_as_plain_turn(message) for message in chat.messages]

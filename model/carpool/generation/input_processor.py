@@ -9,6 +9,7 @@ from carpool.generation.grammars import ConstraintCompiler
 from carpool.generation.lengths import Limit, fit
 from carpool.generation.profile import ModelProfile
 from carpool.generation.sampling_params import MergedParameters, SamplingParams
+from carpool.jobs.chat import Chat
 from carpool.jobs.job import Answer, Job
 from carpool.scheduler.base import Scheduler
 from carpool.settings import Settings
@@ -25,7 +26,7 @@ class InputProcessor:
 
     def prepare(self, job: Job) -> list[Decoding]:
         asked, profile = job.parameters, self._profile
-        options = MergedParameters(asked, profile)
+        options = MergedParameters(asked, profile, is_chat=isinstance(job.prompt, Chat))
         may_truncate = self._settings.truncate if asked.truncate is None else bool(asked.truncate)
         whole = prompts.encode(job.prompt, profile, may_truncate)
         default_new = (

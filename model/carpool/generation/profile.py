@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from carpool.errors import SetupError
+from carpool.generation.chat_template import turn_end_ids
 from carpool.jobs.task_names import GENERATION
 from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
@@ -54,6 +55,9 @@ class ModelProfile:
     prefix: str = ""
     """What the model expects before a text to summarise or translate."""
     usual_new_tokens: int | None = None
+    encoder_vocab_size: int | None = None
+    chat_end_ids: frozenset[int] = frozenset()
+    """The tokens that end a chat turn, which a fine-tune's generation config often lacks."""
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: Settings) -> "ModelProfile":
@@ -71,6 +75,8 @@ class ModelProfile:
             bool(config.is_encoder_decoder),
             own.get("prefix", ""),
             defaults["max_length"] - 1 if has_own_length else None,
+            _encoder_vocab_size(config),
+            frozenset(token for token in turn_end_ids(tokenizer) if token < text_config.vocab_size),
         )
 
     @cached_property
@@ -112,6 +118,12 @@ def _generation_defaults(checkpoint: Checkpoint, config: Any) -> dict[str, Any]:
         if stored.get(name) not in (None, neutral):
             log.warning("The model's generation config sets %s, which Carpool does not apply", name)
     return {name: value for name, value in stored.items() if value is not None}
+
+
+def _encoder_vocab_size(config: Any) -> int | None:
+    if not config.is_encoder_decoder:
+        return None
+    return getattr(config.get_text_config(encoder=True), "vocab_size", None)
 
 
 def _task_defaults(config: Any, task: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from carpool.errors import BadRequest, quote
 from carpool.generation.chat_template import render_chat
 from carpool.generation.profile import ModelProfile
 from carpool.jobs.chat import Chat
+from carpool.models.tokenizing import check_vocabulary, excerpt
 
 # No real text comes near this, so a huge prompt can be dealt with before it is tokenised.
 _MAX_CHARS_PER_TOKEN = 64
@@ -44,17 +45,47 @@ def truncate(ids: list[int], length: int, profile: ModelProfile) -> list[int]:
 
 
 def _tokenize(text: str, profile: ModelProfile, may_truncate: bool, add_special: bool) -> list[int]:
-    most = profile.max_length * _MAX_CHARS_PER_TOKEN
-    if len(text) > most:
+    """The text's tokens. If it may be cut, they are no more than the model's context holds."""
+    tokenizer, limit = profile.tokenizer, profile.max_length
+    keeps_end = not profile.is_encoder_decoder
+    most = limit * _MAX_CHARS_PER_TOKEN
+    if len(text) > most and not may_truncate:
+        raise _far_too_long(text, limit)
+    within_reach = text[-most:] if keeps_end else text[:most]
+    _check_unicode(within_reach)
+    # A prompt that is a little too long is counted to its end, for the sake of the error message.
+    count = limit if may_truncate else 2 * limit
+    kept = excerpt(tokenizer, within_reach, count, keeps_end, add_special)
+    ids = kept.ids
+    if len(kept.text) < len(text):
         if not may_truncate:
-            raise BadRequest(
-                f"the prompt has {len(text)} characters, far over the limit of "
-                f"{profile.max_length} tokens; shorten it or set truncate"
-            )
-        text = text[:most] if profile.is_encoder_decoder else text[-most:]
+            raise _far_too_long(text, limit)
+        ids = _with_outer_token(ids, text, profile)
+    if may_truncate:
+        ids = truncate(ids, limit, profile)
+    check_vocabulary(tokenizer, ids, profile.encoder_vocab_size or profile.vocab_size)
+    return ids
+
+
+def _with_outer_token(ids: list[int], text: str, profile: ModelProfile) -> list[int]:
+    """Puts back the start or end token that was written in the part of a text that is not read."""
+    tokenizer = profile.tokenizer
+    if profile.is_encoder_decoder:
+        has_end = tokenizer.eos_token and text.endswith(tokenizer.eos_token)
+        return [*ids, tokenizer.eos_token_id] if has_end else ids
+    has_start = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+    return [tokenizer.bos_token_id, *ids] if has_start else ids
+
+
+def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRequest(f"the prompt has half a surrogate pair at {error.start}") from None
-    ids: list[int] = profile.tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
-    return ids
+
+
+def _far_too_long(text: str, limit: int) -> BadRequest:
+    return BadRequest(
+        f"the prompt has {len(text)} characters, far over the limit of {limit} tokens; "
+        "shorten it or set truncate"
+    )

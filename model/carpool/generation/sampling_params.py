@@ -37,6 +37,7 @@ class MergedParameters:
 
     asked: Parameters
     profile: ModelProfile
+    is_chat: bool = False
 
     def __getitem__(self, name: str) -> Any:
         stated = self.asked.stated_top_k if name == "top_k" else getattr(self.asked, name)
@@ -47,6 +48,13 @@ class MergedParameters:
         if self.asked.grammar and (self.asked.num_beams or 1) > 1:
             raise BadRequest("a grammar cannot be combined with num_beams above 1")
         return 1 if self.asked.grammar else int(self["num_beams"])
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        if self.asked.eos_token_id is not None:
+            return frozenset(self.asked.eos_token_id)
+        configured = frozenset(self.profile.default_ids("eos_token_id"))
+        return configured | self.profile.chat_end_ids if self.is_chat else configured
 
     @property
     def wants_sampling(self) -> bool:
@@ -68,12 +76,7 @@ class SamplingParams:
         self.returns = asked.num_return_sequences or 1
         _check(options, self.returns)
 
-        eos = (
-            profile.default_ids("eos_token_id")
-            if asked.eos_token_id is None
-            else asked.eos_token_id
-        )
-        self.end_ids = frozenset(eos)
+        self.end_ids = options.end_ids
         self.eos_ids = frozenset() if asked.ignore_eos else self.end_ids
         self.stop_ids = frozenset(asked.stop_token_ids)
         self.sampling = self._sampling()

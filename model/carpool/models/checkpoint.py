@@ -6,15 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from carpool.errors import SetupError
-from carpool.models import quantised, s3
+from carpool.models import adapters, hub, quantised, s3
 from carpool.models.load_errors import as_load_error
 from carpool.settings import Settings
 
 ADAPTER_CONFIG = "adapter_config.json"
+SENTENCE_MODULES = "modules.json"
+
+_MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# transformers goes on without these when it cannot download them.
+_OPTIONAL_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+# Inference never reads these, and published checkpoints leave them out.
+_NEVER_USED_WEIGHTS = (
+    "masked_spec_embed",
+    "embeddings.mask_token",
+    "num_batches_tracked",
+    "fusion_stage.layers.0.residual_layer1.",
+)
 
 
 def has_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+    return any(
+        (folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, SENTENCE_MODULES)
+    )
 
 
 def locate(model_id: str, only_json: bool = False) -> str:
@@ -46,7 +72,8 @@ class Checkpoint:
     @classmethod
     def find(cls, settings: Settings, only_json: bool = False) -> "Checkpoint":
         found = cls(locate(settings.model_id, only_json), settings)
-        if found.read_json("config.json") or not (adapter := found.read_json(ADAPTER_CONFIG)):
+        adapter = found.read_json(ADAPTER_CONFIG, trust_cache=True)
+        if not adapter or found._is_whole_model():
             return found
         if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
             raise SetupError(
@@ -58,71 +85,155 @@ class Checkpoint:
         beside = Path(found.location, name)  # A bundle keeps the base model in a folder.
         return cls(locate(str(beside) if has_model(beside) else name, only_json), base, found)
 
-    def find_file(self, name: str) -> Path | None:
-        from transformers.utils.hub import cached_file
+    def find_file(self, name: str, trust_cache: bool = False) -> Path | None:
+        """One of the model's files, or `None` if it has no such file.
 
-        try:
-            path = cached_file(self.location, name, revision=self.settings.revision)
-        except (OSError, ValueError):
-            return None
-        return Path(path) if path else None
+        A file that cannot be downloaded is an error. With `trust_cache`, it counts as absent on a
+        machine that is offline, as it does for transformers.
+        """
+        if Path(self.location).is_dir():
+            path = Path(self.location, name)
+            return path if path.is_file() else None
+        with as_load_error(f"cannot download {name} of {self.location}"):
+            return hub.download(self.location, name, self.settings.revision, trust_cache)
 
     def file(self, name: str) -> Path:
         if not (path := self.find_file(name)):
             raise SetupError(f"{self.settings.model_id} has no {name}")
         return path
 
-    def read_json(self, name: str) -> Any:
+    def read_json(self, name: str, trust_cache: bool = False) -> Any:
         """One of the model's JSON files, or `None` if it has no such file."""
-        path = self.find_file(name)
+        path = self.find_file(name, trust_cache)
         with as_load_error(f"cannot read {name} of {self.settings.model_id}"):
             return json.loads(path.read_bytes()) if path else None
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
+    def source_of(self, *names: str) -> "Checkpoint":
+        """The adapter if it has one of these files, which then replaces the base model's."""
+        adapter = self.adapter
+        if adapter and any(adapter.find_file(name, trust_cache=True) for name in names):
+            return adapter
+        return self
 
-        return self._load(AutoConfig)
+    def config(self) -> Any:
+        """The config of the model as it is served, with whatever its adapter changes."""
+        config = self._base_config()
+        if adapter := self.adapter:
+            saved_config = adapter.read_json("config.json", trust_cache=True) or {}
+            lora = adapter.read_json(ADAPTER_CONFIG)
+            adapters.adapt_config(config, lora, saved_config, adapter._adapter_shapes())
+        return config
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        if self.adapter and self.adapter.read_json("tokenizer_config.json"):
-            return self.adapter.tokenizer()  # Fine-tuning often changes the chat template.
-        return self._load(AutoTokenizer)
+        source = self.source_of("tokenizer_config.json")
+        for name in _OPTIONAL_TOKENIZER_FILES:
+            source.find_file(name, trust_cache=True)
+        tokenizer = source._load(AutoTokenizer)
+        # Otherwise the first call would clear these, which is not safe beside other threads.
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+            backend.no_truncation()
+            backend.no_padding()
+        return tokenizer
 
     def image_processor(self) -> Any:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return self._load(AutoImageProcessor)
+        return self.source_of(*_PROCESSOR_CONFIGS)._load(AutoImageProcessor)
+
+    def feature_extractor(self) -> Any:
+        from transformers import AutoFeatureExtractor
+
+        return self.source_of(*_PROCESSOR_CONFIGS)._load(AutoFeatureExtractor)
 
     def model(self, auto_class: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
-        with quantised.as_quantisation_error(self.config(), self.settings):
+        """The model, with its adapter merged.
+
+        It may lack only weights whose names have one of `unused`. They are its `unloaded_weights`.
+        """
+        if self.adapter:
+            model = self._adapted_model(self.adapter, auto_class, unused, options)
+        else:
+            model, missing = self._load_weights(auto_class, options)
+            self._check_missing(model, missing, unused)
+        return model.eval().requires_grad_(False)
+
+    def _check_missing(self, model: Any, missing: set[str], unused: tuple[str, ...]) -> None:
+        """Refuses a needed weight that is missing, which transformers has filled with noise."""
+        parts = [f".{part}" for part in (*unused, *_NEVER_USED_WEIGHTS)]
+        needed = [name for name in missing if not any(part in f".{name}" for part in parts)]
+        if needed:
+            raise SetupError(
+                f"{self.settings.model_id} lacks {len(needed)} weights of a "
+                f"{type(model).__name__}, such as {min(needed)}; it is damaged or was trained for "
+                "another task"
+            )
+        model.unloaded_weights = missing
+
+    def _is_whole_model(self) -> bool:
+        """An adapter may be saved with a config.json, for its labels, but not with full weights."""
+        if not self.find_file("config.json", trust_cache=True):
+            return False
+        return any(self.find_file(name, trust_cache=True) for name in _MODEL_WEIGHTS)
+
+    def _base_config(self) -> Any:
+        from transformers import AutoConfig
+
+        return self._load(AutoConfig)
+
+    def _adapter_weights(self) -> Path | None:
+        path = self.find_file("adapter_model.safetensors", trust_cache=True)
+        if not path and self.settings.allow_pickle:
+            return self.find_file("adapter_model.bin")
+        return path
+
+    def _adapter_shapes(self) -> adapters.WeightShapes:
+        path = self._adapter_weights()
+        with as_load_error(f"cannot read the adapter {self.settings.model_id}"):
+            return adapters.weight_shapes(path) if path else {}
+
+    def _adapted_model(
+        self,
+        adapter: "Checkpoint",
+        auto_class: Any,
+        unused: tuple[str, ...],
+        options: dict[str, Any],
+    ) -> Any:
+        if not adapter._adapter_weights():  # peft would fall back to a pickle without a word.
+            raise SetupError(
+                f"{self.settings.model_id} has no adapter_model.safetensors; set "
+                "allow_pickle=true if you trust its .bin file"
+            )
+        config = self.config()
+        vocab_size, base_vocab_size = _vocab_size(config), _vocab_size(self._base_config())
+        # A speech model's vocabulary is only its head, which the adapter replaces whole.
+        must_resize = vocab_size != base_vocab_size and not hasattr(config, "ctc_loss_reduction")
+        if must_resize:
+            adapters.set_vocab_size(config, base_vocab_size)
+        model, missing = self._load_weights(
+            auto_class, {"config": config, "ignore_mismatched_sizes": True, **options}
+        )
+        self._check_missing(model, missing - set(adapter._adapter_shapes()), unused)
+        with as_load_error(f"cannot merge the adapter {self.settings.model_id}"):
+            if must_resize:
+                model.resize_token_embeddings(vocab_size)
+            is_quantised = quantised.method(config) is not None
+            return adapters.merge(model, adapter.location, adapter.settings.revision, is_quantised)
+
+    def _load_weights(self, auto_class: Any, options: dict[str, Any]) -> tuple[Any, set[str]]:
+        """The model, and the names of the weights that transformers filled in at random."""
+        # transformers would go on with other defaults if this could not be downloaded.
+        self.find_file("generation_config.json", trust_cache=True)
+        config = options.get("config") or self._base_config()
+        with quantised.as_quantisation_error(config, self.settings):
             model, report = self._load(
                 auto_class,
                 use_safetensors=None if self.settings.allow_pickle else True,
                 output_loading_info=True,
                 **options,
             )
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-            # transformers fills these in at random, and the model would answer with noise.
-            raise SetupError(
-                f"{self.settings.model_id} lacks {len(missing)} weights of a "
-                f"{type(model).__name__}, such as {missing[0]}; it is damaged or was trained for "
-                "another task"
-            )
-        if self.adapter:
-            model = self.adapter._merge_into(model)
-        return model.eval().requires_grad_(False)
-
-    def _merge_into(self, model: Any) -> Any:
-        with as_load_error(f"cannot merge the adapter {self.settings.model_id}"):
-            from peft import PeftModel
-
-            revision = self.settings.revision
-            if not self.settings.allow_pickle:  # peft would fall back to a pickle without a word.
-                self.file("adapter_model.safetensors")
-            adapted = PeftModel.from_pretrained(model, self.location, revision=revision)
-            return adapted.merge_and_unload()
+        return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         with as_load_error(f"cannot load {self.settings.model_id}"):
@@ -132,3 +243,7 @@ class Checkpoint:
                 trust_remote_code=self.settings.trust_remote_code,
                 **options,
             )
+
+
+def _vocab_size(config: Any) -> int:
+    return getattr(config.get_text_config(decoder=True), "vocab_size", 0)

@@ -48,7 +48,7 @@ def read(body: object, settings: Settings, accept: str | None) -> Dialect:
     if settings.task in GENERATED_TEXT_KEYS:
         return _for_generation(body, key, settings)
     if key == "input" and settings.task == EMBEDDING:
-        return EmbeddingsDialect(body, settings.model_name)
+        return EmbeddingsDialect(body, settings.model_name, settings.strict_embeddings)
     if key in _OPENAI_KEYS:
         raise BadRequest(f'this model does {settings.task}; send "inputs", not "{key}"')
     item = {name: value for name, value in body.items() if name != "parameters"}

@@ -97,26 +97,42 @@ class ToolCallReader:
     def __init__(self, tools: Sequence[Tool], parallel: bool = True) -> None:
         self._names = {tool.function.name for tool in tools}
         self._parallel = parallel
-        self._held = ""
+        self._held: list[str] = []
+        """Text that is withheld and need not be read again: white space, or the calls so far."""
+        self._partial_tag = ""
+        """The text after that, if it may be the start of a tag."""
         self._at_start = True
+        self._in_calls = False
 
     def feed(self, text: str) -> str:
+        """The prose that can be sent now. The work is in proportion to `text` alone."""
         if not self._names:
             return text
-        self._held += text
-        prose = self._held[: self._call_start()].rstrip()
-        self._held = self._held[len(prose) :]
-        self._at_start = self._at_start and not prose
+        if self._in_calls:
+            self._held.append(text)
+            return ""
+        text = self._partial_tag + text
+        start, self._in_calls = self._find_call(text)
+        before, rest = text[:start], text[start:]
+        prose = before.rstrip()
+        space = before[len(prose) :]
+        if prose:
+            prose = "".join(self._held) + prose
+            self._held.clear()
+            self._at_start = False
+        self._held.append(space + rest if self._in_calls else space)
+        self._partial_tag = "" if self._in_calls else rest
         return prose
 
     def finish(self) -> tuple[str, list[Call]]:
         """The rest of the prose, and the calls. Text that is not a valid call stays text."""
+        held = "".join(self._held) + self._partial_tag
         calls, position = [], 0
         while True:
-            between = _BETWEEN_CALLS.match(self._held, position)
+            between = _BETWEEN_CALLS.match(held, position)
             assert between  # The pattern matches the empty string.
             try:
-                value, end = json.JSONDecoder().raw_decode(self._held, between.end())
+                value, end = json.JSONDecoder().raw_decode(held, between.end())
             except (ValueError, RecursionError):
                 break
             if not (call := self._as_call(value)):
@@ -124,20 +140,21 @@ class ToolCallReader:
             calls.append(call)
             position = end
         if not calls:
-            return self._held, []
-        return self._held[between.end() :], calls if self._parallel else calls[:1]
+            return held, []
+        return held[between.end() :], calls if self._parallel else calls[:1]
 
-    def _call_start(self) -> int:
-        opening = self._held.lstrip()
-        if self._at_start and (
-            opening.startswith(("{", _PYTHON_TAG)) or _PYTHON_TAG.startswith(opening)
-        ):
-            return 0
-        if OPEN_TAG in self._held:
-            return self._held.index(OPEN_TAG)
-        bracket = self._held.rfind("<")
-        may_be_tag = bracket >= 0 and OPEN_TAG.startswith(self._held[bracket:])
-        return bracket if may_be_tag else len(self._held)
+    def _find_call(self, text: str) -> tuple[int, bool]:
+        """Where a call may start in the text, and whether its opening is complete."""
+        opening = text.lstrip()
+        if self._at_start and opening.startswith(("{", _PYTHON_TAG)):
+            return 0, True
+        if self._at_start and _PYTHON_TAG.startswith(opening):
+            return len(text) - len(opening), False
+        if OPEN_TAG in text:
+            return text.index(OPEN_TAG), True
+        bracket = text.rfind("<")
+        may_be_tag = bracket >= 0 and OPEN_TAG.startswith(text[bracket:])
+        return (bracket if may_be_tag else len(text)), False
 
     def _as_call(self, value: object) -> Call | None:
         match value:

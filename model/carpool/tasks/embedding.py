@@ -1,107 +1,142 @@
-"""Embeddings, pooled as the model's sentence-transformers files say. Without any: the mean."""
+"""Embeddings from an encoder that Carpool runs, and sentence-transformers' modules after it."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from safetensors.torch import load_file
+from tokenizers import normalizers
 from torch import Tensor
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import normalize
 from transformers import AutoModel
 
-from carpool.errors import BadRequest, SetupError
+from carpool.errors import BadRequest
 from carpool.models.checkpoint import Checkpoint
+from carpool.models.load_errors import as_load_error
 from carpool.settings import Settings
+from carpool.tasks.sentence_folder import SentenceFolder
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
 from carpool.tasks.text import TextOptions, TextTask, read_text
-
-Stage = Callable[[Tensor], Tensor]
-
-
-def _weighted_mean(tokens: Tensor) -> Tensor:
-    weights = torch.arange(1.0, len(tokens) + 1)
-    return weights @ tokens / weights.sum()
-
-
-# By the newer name, with the older flag's, in the order in which their results are joined.
-_POOLINGS: dict[str, tuple[str, Stage]] = {
-    "cls": ("cls_token", lambda tokens: tokens[0]),
-    "max": ("max_tokens", lambda tokens: tokens.amax(dim=0)),
-    "mean": ("mean_tokens", lambda tokens: tokens.mean(dim=0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda t: t.sum(dim=0) / len(t) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda tokens: tokens[-1]),
-}
+from carpool.tasks.text_encoder import TextEncoder
 
 
 class EmbeddingOptions(TextOptions):
+    """The parameters of `embedding`."""
+
     normalize: bool | None = None
     dimensions: PositiveInt | None = None
 
 
+class EmbeddingOutput:
+    """The last steps to a vector, which a request can change: normalising, and its length."""
+
+    def __init__(self, modules: list[Any], folder: SentenceFolder) -> None:
+        self._saved_dimensions: int | None = folder.config.get("truncate_dim")
+        self.ends_with_normalize = bool(modules) and _normalizes_the_vector(modules[-1])
+        """Then that module is left out, and `result` does its work."""
+
+    def result(self, vector: Tensor, options: EmbeddingOptions) -> list[float]:
+        if (options.dimensions or 0) > len(vector):
+            raise BadRequest(f"dimensions is above the model's {len(vector)}")
+        if options.normalize is None and not options.dimensions:
+            # This is sentence-transformers' order, which leaves a shortened vector below length 1.
+            vector = normalize(vector, dim=0) if self.ends_with_normalize else vector
+            return vector[: self._saved_dimensions].tolist()
+        vector = vector[: options.dimensions or self._saved_dimensions]
+        normalizes = self.ends_with_normalize if options.normalize is None else options.normalize
+        return (normalize(vector, dim=0) if normalizes else vector).tolist()
+
+
 class Embedding(TextTask[EmbeddingOptions]):
+    """The task that gives a text's vector. A model without saved modules gives its mean token."""
+
     options_type = EmbeddingOptions
     auto_class = AutoModel
     output_names = ("last_hidden_state",)
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        own = checkpoint.read_json("sentence_bert_config.json") or {}
-        self.limit = settings.max_model_len or min(
-            own.get("max_seq_length") or self.limit, self.limit
-        )
-        self._lower_case = bool(own.get("do_lower_case"))
-        prompting = checkpoint.read_json("config_sentence_transformers.json") or {}
-        self._prompt: str = prompting.get("prompts", {}).get(
-            prompting.get("default_prompt_name"), ""
-        )
-        self._normalizes = False
-        self._stages = [_POOLINGS["mean"][1]]
-        for module in checkpoint.read_json("modules.json") or []:
-            self._add_module(module["type"].rpartition(".")[2], module["path"])
+        folder = SentenceFolder(checkpoint)
+        folder.check()
+        saved = folder.transformer_options()
+        if saved.get("max_seq_length") and not settings.max_model_len:
+            self.limit = min(saved["max_seq_length"], self.positions)
+        self._lowers_text = bool(saved.get("do_lower_case")) and not self.tokenizer.is_fast
+        if saved.get("do_lower_case") and self.tokenizer.is_fast:
+            _add_lowercasing(self.tokenizer.backend_tokenizer)
+        keeps_end = bool(folder.modules) and self.tokenizer.truncation_side == "left"
+        self.encoder = TextEncoder(self.tokenizer, keeps_end)
+        self._prompt = folder.prompt
+        self._prompt_features = self._describe_prompt()
+        head = _load_head(folder)
+        self._output = EmbeddingOutput(head, folder)
+        self._head = head[:-1] if self._output.ends_with_normalize else head
 
     def encode(self, item: object, options: EmbeddingOptions) -> Encoded:
         text = self._prompt + read_text(item)
-        row = self.whole_row(text.lower() if self._lower_case else text, None, options)
+        row = self.row([self.tokenize(text.lower() if self._lowers_text else text)], options)
 
         def finish(outputs: list[Outputs]) -> object:
-            vector = outputs[0][0][: row.length]
-            for stage in self._stages:
-                vector = stage(vector)
-            if (options.dimensions or 0) > len(vector):
-                raise BadRequest(f"dimensions is above the model's {len(vector)}")
-            vector = vector[: options.dimensions]
-            normalizes = self._normalizes if options.normalize is None else options.normalize
-            return (normalize(vector, dim=0) if normalizes else vector).tolist()
+            ((hidden_states,),) = outputs
+            return self._output.result(self._pool(hidden_states[: row.length]), options)
 
         return Encoded([row], finish)
 
-    def _add_module(self, kind: str, path: str) -> None:
-        if kind == "Pooling":
-            config = self.checkpoint.read_json(f"{path}/config.json")
-            flagged = [
-                mode for mode, (flag, _) in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")
-            ]
-            modes = config.get("pooling_mode") or flagged
-            poolings = [
-                _POOLINGS[mode][1] for mode in ([modes] if isinstance(modes, str) else modes)
-            ]
-            self._stages = [lambda tokens: torch.cat([pooling(tokens) for pooling in poolings])]
-        elif kind == "Dense":
-            config = self.checkpoint.read_json(f"{path}/config.json")
-            weights = load_file(self.checkpoint.file(f"{path}/model.safetensors"))
-            weight, bias = weights["linear.weight"].float(), weights.get("linear.bias")
-            self._stages.append(
-                partial(linear, weight=weight, bias=None if bias is None else bias.float())
+    @torch.inference_mode()
+    def _pool(self, tokens: Tensor) -> Tensor:
+        features: dict[str, Any] = {
+            "token_embeddings": tokens[None],
+            "attention_mask": torch.ones(1, len(tokens), dtype=torch.long),
+            **self._prompt_features,
+        }
+        for module in self._head:
+            features = module(features)
+        if "sentence_embedding" not in features:
+            return tokens.mean(dim=0)
+        vector: Tensor = features["sentence_embedding"][0]
+        return vector
+
+    def _describe_prompt(self) -> dict[str, int]:
+        """The prompt's length, for a pooling that leaves the prompt out."""
+        ids = self.tokenizer.encode(self._prompt)
+        if not self._prompt or not ids:
+            return {}
+        has_closing_token = ids[-1] in self.tokenizer.all_special_ids
+        return {"prompt_length": len(ids) - 1 if has_closing_token else len(ids)}
+
+
+def _load_head(folder: SentenceFolder) -> list[Callable[[dict[str, Any]], dict[str, Any]]]:
+    """The modules after the encoder, in float32 on the CPU."""
+    if len(folder.modules) < 2:
+        return []  # Importing sentence-transformers takes seconds.
+    source = folder.source
+    with as_load_error(f"cannot load the modules of {source.settings.model_id}"):
+        from sentence_transformers.util import import_from_string
+
+        head = []
+        for saved in folder.modules[1:]:
+            module_class: Any = import_from_string(saved.class_path)
+            module = module_class.load(
+                source.location,
+                subfolder=saved.folder,
+                revision=source.settings.revision,
+                trust_remote_code=source.settings.trust_remote_code,
             )
-            self._stages.append(
-                getattr(torch.nn, config["activation_function"].rpartition(".")[2])()
-            )
-        elif kind == "Normalize":
-            self._normalizes = True
-        elif kind != "Transformer":
-            raise SetupError(
-                f"{self.settings.model_id} has a {kind} module, which is not supported"
-            )
+            head.append(module.float().eval())
+        return head
+
+
+def _normalizes_the_vector(module: Any) -> bool:
+    names = (
+        getattr(module, f"module_{side}_name", "sentence_embedding") for side in ("input", "output")
+    )
+    return type(module).__name__ == "Normalize" and set(names) == {"sentence_embedding"}
+
+
+def _add_lowercasing(backend: Any) -> None:
+    """Lowers the case inside the tokenizer, so that special tokens in a text keep theirs."""
+    steps = [normalizers.Lowercase()]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)

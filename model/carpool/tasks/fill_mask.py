@@ -26,7 +26,7 @@ class FillMask(TextTask[FillMaskOptions]):
 
     def encode(self, item: object, options: FillMaskOptions) -> Encoded:
         tokenizer = self.tokenizer
-        row = self.whole_row(read_text(item), None, options)
+        row = self.row([self.tokenize(read_text(item))], options)
         ids: list[int] = row.features[0]
         masks = [position for position, token in enumerate(ids) if token == tokenizer.mask_token_id]
         if not masks:

@@ -11,8 +11,10 @@ from carpool.jobs.fields import Fields
 from carpool.models.checkpoint import Checkpoint
 from carpool.scheduler.one_pass import EncodedRow
 from carpool.settings import Settings
+from carpool.tasks.downscaling import Downscaler
+from carpool.tasks.images import open_picture
 from carpool.tasks.labels import Activation, ranked_labels
-from carpool.tasks.media import read_image, tokens_for
+from carpool.tasks.media import tokens_for
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs, TensorTask
 
@@ -34,6 +36,7 @@ class ImageClassification(TensorTask[ImageOptions]):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         self.processor = checkpoint.image_processor()
+        self._downscaler = Downscaler(self.processor)
 
     @property
     def input_names(self) -> list[str]:
@@ -45,7 +48,8 @@ class ImageClassification(TensorTask[ImageOptions]):
                 outputs[0][0], self.config, options.function_to_apply, options.top_k
             )
 
-        return Encoded([self._row(read_image(item, self.settings))], finish)
+        with open_picture(item, self.settings) as picture:
+            return Encoded([self._row(self._downscaler.shrink(picture))], finish)
 
     def collate(self, rows: list[EncodedRow], width: int) -> list[Tensor]:
         return [torch.stack([row.features for row in rows])]

@@ -1,9 +1,10 @@
 """Object detection."""
 
+import torch
 from pydantic import Field
 
 from carpool.jobs.fields import Fields
-from carpool.tasks.media import read_image
+from carpool.tasks.images import open_picture
 from carpool.tasks.pipelines import PipelineTask
 from carpool.tasks.task import Encoded
 
@@ -20,4 +21,9 @@ class ObjectDetection(PipelineTask[DetectionOptions]):
     options_type = DetectionOptions
 
     def encode(self, item: object, options: DetectionOptions) -> Encoded:
-        return self.through_pipeline(read_image(item, self.settings), options.model_dump())
+        with open_picture(item, self.settings) as picture:
+            encoded = self.through_pipeline(self.downscaler.shrink(picture), options.model_dump())
+        # Boxes are scaled to this size, which must be that of the picture as it was sent.
+        chunk, _ = encoded.items[0].features
+        chunk["target_size"] = torch.IntTensor([[picture.height, picture.width]])
+        return encoded

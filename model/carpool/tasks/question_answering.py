@@ -10,7 +10,7 @@ from carpool.errors import BadRequest
 from carpool.jobs.fields import Fields
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextTask, read_text, row_from, windows
+from carpool.tasks.text import TextTask, read_text, window_row, windows
 
 _CONTEXT = 1
 _SPARE_CANDIDATES = 10  # Several spans of tokens can widen to the same words.
@@ -38,7 +38,7 @@ class QuestionAnswering(TextTask[AnsweringOptions]):
             raise BadRequest('an input must be an object with just "question" and "context"')
         context = read_text(item["context"], "context")
         question = read_text(item["question"], "question")
-        encoding = self.tokenize(question, context)
+        encoding = self.tokenize_whole(question, context)
         parts = encoding.sequence_ids()
         if not {0, _CONTEXT} <= set(parts):
             raise BadRequest("the question or the context is empty")
@@ -68,7 +68,7 @@ class QuestionAnswering(TextTask[AnsweringOptions]):
             ]
             return answers if options.top_k > 1 else answers[0]
 
-        return Encoded([row_from(encoding, span) for span in spans], finish)
+        return Encoded([window_row(encoding, span) for span in spans], finish)
 
 
 def _best_spans(

@@ -6,8 +6,9 @@ from typing import Any
 
 from carpool.errors import SetupError, unknown
 from carpool.jobs.task_names import EMBEDDING, GENERATED_TEXT_KEYS, GENERATION
-from carpool.models.checkpoint import Checkpoint
+from carpool.models.checkpoint import SENTENCE_MODULES, Checkpoint
 from carpool.settings import Settings
+from carpool.tasks.sentence_folder import MODEL_CONFIG, SentenceFolder
 from carpool.tasks.task import Task
 
 # A task is imported on demand, because each brings its own libraries.
@@ -42,10 +43,14 @@ _BY_ARCHITECTURE = {
     r"ForDepthEstimation$": "depth-estimation",
     r"^(Marian|M2M100)": "translation",
 }
+_HAS_OWN_HEAD = r"Classification$|ForQuestionAnswering$"
 
 
 def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:
-    module, _, name = _TASKS.get(settings.task, "generic.GenericPipeline").partition(".")
+    path = _TASKS.get(settings.task, "generic.GenericPipeline")
+    if settings.task == EMBEDDING and not SentenceFolder(checkpoint).is_transformer_with_head():
+        path = "sentence_model.SentenceModelEmbedding"
+    module, _, name = path.partition(".")
     task: Task[Any] = getattr(import_module(f"{__package__}.{module}"), name)(checkpoint, settings)
     return task
 
@@ -53,7 +58,7 @@ def load_task(checkpoint: Checkpoint, settings: Settings) -> Task[Any]:
 def task_name(checkpoint: Checkpoint, settings: Settings) -> str:
     name = _OTHER_NAMES.get(settings.task, settings.task)
     if name == "auto":
-        recorded = checkpoint.read_json("compiled.json") or {}
+        recorded = checkpoint.read_json("compiled.json", trust_cache=True) or {}
         return str(recorded.get("task") or _detect(checkpoint))
     if name not in _TASKS and name not in GENERATED_TEXT_KEYS:
         from transformers.pipelines import get_supported_tasks
@@ -65,18 +70,23 @@ def task_name(checkpoint: Checkpoint, settings: Settings) -> str:
 
 
 def _detect(checkpoint: Checkpoint) -> str:
+    if checkpoint.adapter and _is_sentence_model(checkpoint.adapter):
+        return EMBEDDING
+    is_sentence_model = _is_sentence_model(checkpoint)
+    if is_sentence_model and not checkpoint.find_file("config.json"):
+        return EMBEDDING
     config = checkpoint.config()
     architecture = (config.architectures or [""])[0]
+    if is_sentence_model and not re.search(_HAS_OWN_HEAD, architecture):
+        return EMBEDDING
     for pattern, name in _BY_ARCHITECTURE.items():
-        if re.search(pattern, architecture) and not (name == "fill-mask" and _pools(checkpoint)):
+        if re.search(pattern, architecture):
             return name
     if architecture.endswith("ForSequenceClassification"):
         if any(label.lower().startswith("entail") for label in config.id2label.values()):
             return "zero-shot-classification"
         is_ranker = config.num_labels == 1 and config.problem_type != "regression"
         return "reranking" if is_ranker else "text-classification"
-    if _pools(checkpoint):
-        return EMBEDDING
     if list(getattr(config, "task_specific_params", None) or ()) == ["summarization"]:
         return "summarization"
     if re.search(r"(?<!Head)Model$", architecture) and not config.is_encoder_decoder:
@@ -84,6 +94,8 @@ def _detect(checkpoint: Checkpoint) -> str:
     return GENERATION
 
 
-def _pools(checkpoint: Checkpoint) -> bool:
-    modules = checkpoint.read_json("modules.json") or []
-    return any(module["type"].endswith("Pooling") for module in modules)
+def _is_sentence_model(checkpoint: Checkpoint) -> bool:
+    """sentence-transformers also saves its cross-encoders with modules, and those rerank."""
+    if not checkpoint.read_json(SENTENCE_MODULES, trust_cache=True):
+        return False
+    return (checkpoint.read_json(MODEL_CONFIG) or {}).get("model_type") != "CrossEncoder"

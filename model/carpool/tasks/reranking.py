@@ -5,7 +5,7 @@ from transformers import AutoModelForSequenceClassification
 from carpool.errors import BadRequest
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextOptions, TextTask, check_repeats, read_text, read_text_or_pair
+from carpool.tasks.text import TextOptions, TextTask, read_text, read_text_or_pair
 
 _MAX_DOCUMENTS = 1000
 
@@ -38,11 +38,12 @@ class Reranking(TextTask[RerankingOptions]):
                 "documents": [*texts],
                 **others,
             } if not others and 0 < len(texts) <= _MAX_DOCUMENTS:
-                check_repeats(query := read_text(query, "query"), len(texts), "documents")
-                pairs = [(query, read_text(text, "a document")) for text in texts]
-                return Encoded([self.whole_row(*pair, options) for pair in pairs], ranking)
+                shared = self.tokenize(read_text(query, "query"))
+                pairs = [[shared, self.tokenize(read_text(text, "a document"))] for text in texts]
+                return Encoded([self.row(pair, options) for pair in pairs], ranking)
             case [_, _] | {"text": _, "text_pair": _}:
-                row = self.whole_row(*read_text_or_pair(item), options)
+                query, document = read_text_or_pair(item)
+                row = self.row([self.tokenize(query), self.tokenize(document or "")], options)
                 return Encoded([row], lambda outputs: {"score": scores(outputs)[0]})
         raise BadRequest(
             f'an input must be a pair, or just a "query" and 1 to {_MAX_DOCUMENTS} "texts"'

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from carpool.errors import BadRequest, quote
 from carpool.jobs.fields import Fields
-from carpool.tasks.media import read_audio
+from carpool.tasks.audio import read_audio
 from carpool.tasks.pipelines import PipelineTask
 from carpool.tasks.task import Encoded
 

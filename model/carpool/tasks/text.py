@@ -12,14 +12,15 @@ from carpool.errors import BadRequest, SetupError, quote
 from carpool.jobs.encoding import as_bytes, decode_text
 from carpool.jobs.fields import Fields
 from carpool.models.checkpoint import Checkpoint
+from carpool.models.tokenizing import check_vocabulary
 from carpool.scheduler.one_pass import EncodedRow
 from carpool.settings import Settings
 from carpool.tasks.task import Options
 from carpool.tasks.tensors import TensorTask
+from carpool.tasks.text_encoder import TextEncoder, TokenizedText
 
 MAX_CHARACTERS = 1_000_000
-# These bound what a small body can grow into, and so how long it holds up everybody else.
-_MAX_REPEATED_CHARACTERS = 4_000_000
+# This bounds the work that a small body can grow into.
 _MAX_WINDOWS = 10_000
 
 
@@ -30,6 +31,9 @@ class TextOptions(Fields):
 
     truncate: bool | None = None
 
+    def may_truncate(self, settings: Settings) -> bool:
+        return settings.truncate if self.truncate is None else self.truncate
+
 
 class TextTask(TensorTask[Options]):
     """A task whose rows are tokens."""
@@ -37,19 +41,24 @@ class TextTask(TensorTask[Options]):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         self.tokenizer = checkpoint.tokenizer()
-        self.tokenizer.truncation_side = "right"
+        self.encoder = TextEncoder(self.tokenizer)
+        self._vocab_size: int | None = getattr(self.config, "vocab_size", None)
         positions = getattr(self.config, "max_position_embeddings", None) or 2**20
         if "roberta" in self.config.model_type or self.config.model_type in ("camembert", "mpnet"):
             positions -= 2  # Their positions start after the padding's.
         if (settings.max_model_len or 0) > positions:
             raise SetupError(f"max_model_len is above the model's {positions} positions; lower it")
         self.limit: int = settings.max_model_len or min(positions, self.tokenizer.model_max_length)
+        self.positions: int = positions
         self._limit_name = "max_model_len"
-        pad_ids = getattr(self.config, "pad_token_id", None), self.tokenizer.pad_token_id
-        self._has_pad_token = pad_ids[0] is not None
-        self.pad_id: int = next(
-            (n for n in (*pad_ids, self.tokenizer.eos_token_id) if n is not None), 0
-        )
+        model_pad_id = getattr(self.config, "pad_token_id", None)
+        self._has_pad_token = self._is_in_vocabulary(model_pad_id)
+        pad_ids: list[Any] = [
+            model_pad_id,
+            self.tokenizer.pad_token_id,
+            self.tokenizer.eos_token_id,
+        ]
+        self.pad_id: int = next(filter(self._is_in_vocabulary, pad_ids), 0)
 
     @property
     def input_names(self) -> list[str]:
@@ -63,29 +72,32 @@ class TextTask(TensorTask[Options]):
             raise SetupError(f"shapes needs lengths of at most {self.limit}, as in 1,4,8x32,128")
         self.limit, self._limit_name = longest, "shapes"
 
-    def tokenize(self, text: str, pair: str | None = None, **options: Any) -> Any:
-        return self.tokenizer(text, pair, verbose=False, **options)
+    def tokenize(self, text: str) -> TokenizedText:
+        """As much of a text as one row can hold."""
+        return self.encoder.tokenize(text, self.limit)
 
-    def whole_row(
-        self, text: str, pair: str | None, options: TextOptions, cut: str = "longest_first"
+    def tokenize_whole(self, text: str, pair: str | None = None, **options: Any) -> Any:
+        """The tokenizer's own encoding of every token, for a task that reads in windows."""
+        encoding = self.tokenizer(text, pair, verbose=False, **options)
+        check_vocabulary(self.tokenizer, encoding["input_ids"], self._vocab_size)
+        return encoding
+
+    def row(
+        self, texts: list[TokenizedText], options: TextOptions, cut_only_first: bool = False
     ) -> EncodedRow:
-        """The text as one row. Truncation keeps its start."""
-        encoding = self.tokenize(text, pair)
-        may_cut = self.settings.truncate if options.truncate is None else options.truncate
-        if len(encoding["input_ids"]) > self.limit and may_cut:
-            try:
-                encoding = self.tokenize(text, pair, truncation=cut, max_length=self.limit)
-            except Exception:  # tokenizers raises nothing narrower.
-                raise BadRequest(f"the input cannot be cut to {self.limit} tokens") from None
-        row = row_from(encoding)
-        if not row.length:
+        """One text or a pair as one row, which is cut if it is too long and that is allowed."""
+        length = self.encoder.length(texts)
+        if not length:
             raise BadRequest("the input has no tokens")
-        if row.length > self.limit:
+        if length > self.limit and not options.may_truncate(self.settings):
+            count = length if all(text.is_whole for text in texts) else f"over {self.limit}"
             raise BadRequest(
-                f"the input has {row.length} tokens, too many for the limit of {self.limit} "
+                f"the input has {count} tokens, too many for the limit of {self.limit} "
                 f"({self._limit_name}); shorten it or set truncate"
             )
-        return row
+        ids, types = self.encoder.join(texts, self.limit, cut_only_first)
+        check_vocabulary(self.tokenizer, ids, self._vocab_size)
+        return EncodedRow((ids, types), len(ids))
 
     def collate(self, rows: list[EncodedRow], width: int) -> list[Tensor]:
         ids, mask, types = np.zeros((3, len(rows), width), np.int64)
@@ -105,17 +117,20 @@ class TextTask(TensorTask[Options]):
             model.config.pad_token_id = self.pad_id
 
     def example(self, length: int) -> EncodedRow:
-        frame = self.tokenize("a")["input_ids"]
+        frame = self.tokenizer.encode("a")
         ordinary = range(self.config.vocab_size // 4, self.config.vocab_size // 2)
         filling = random.Random(length).choices(ordinary, k=max(0, length - len(frame)))
         ids = [*frame[:1], *filling, *frame[1:]]
         return EncodedRow((ids, None), len(ids))
 
+    def _is_in_vocabulary(self, token: int | None) -> bool:
+        return token is not None and 0 <= token < (self._vocab_size or len(self.tokenizer))
 
-def row_from(encoding: Any, positions: list[int] | None = None) -> EncodedRow:
-    ids, types = encoding["input_ids"], encoding.get("token_type_ids")
-    if positions is not None:
-        ids, types = [ids[n] for n in positions], types and [types[n] for n in positions]
+
+def window_row(encoding: Any, positions: list[int]) -> EncodedRow:
+    all_ids, all_types = encoding["input_ids"], encoding.get("token_type_ids")
+    ids = [all_ids[position] for position in positions]
+    types = [all_types[position] for position in positions] if all_types else None
     return EncodedRow((ids, types), len(ids))
 
 
@@ -151,15 +166,6 @@ def read_text(item: object, name: str = "an input") -> str:
     except UnicodeEncodeError as error:
         raise BadRequest(f"{name} has half a surrogate pair at {error.start}") from None
     return item
-
-
-def check_repeats(text: str, count: int, what: str) -> None:
-    """For a text that is tokenised again beside each of several others."""
-    if len(text) * count > _MAX_REPEATED_CHARACTERS:
-        raise BadRequest(
-            f"{len(text)} characters for each of {count} {what} are over the limit of "
-            f"{_MAX_REPEATED_CHARACTERS} in all; shorten the text"
-        )
 
 
 def read_text_or_pair(item: object) -> tuple[str, str | None]:

@@ -38,4 +38,6 @@ class TextClassification(TextTask[ClassificationOptions]):
             labels = ranked_labels(logits, self.config, options.function_to_apply, options.top_k)
             return labels if options.top_k else labels[0]
 
-        return Encoded([self.whole_row(*read_text_or_pair(item), options)], finish)
+        text, pair = read_text_or_pair(item)
+        texts = [self.tokenize(text), self.tokenize(pair)] if pair else [self.tokenize(text)]
+        return Encoded([self.row(texts, options)], finish)

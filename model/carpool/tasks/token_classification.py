@@ -15,7 +15,7 @@ from carpool.jobs.fields import Fields
 from carpool.tasks.json_values import plain
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextTask, read_text, row_from, windows
+from carpool.tasks.text import TextTask, read_text, window_row, windows
 
 
 class EntityOptions(Fields):
@@ -34,7 +34,9 @@ class TokenClassification(TextTask[EntityOptions]):
 
     def encode(self, item: object, options: EntityOptions) -> Encoded:
         text = read_text(item)
-        encoding = self.tokenize(text, return_offsets_mapping=True, return_special_tokens_mask=True)
+        encoding = self.tokenize_whole(
+            text, return_offsets_mapping=True, return_special_tokens_mask=True
+        )
         spans = windows(encoding, 0, self.limit, options.stride)
 
         def finish(outputs: list[Outputs]) -> object:
@@ -48,7 +50,7 @@ class TokenClassification(TextTask[EntityOptions]):
             strategy = AggregationStrategy(options.aggregation_strategy)
             return plain(self._aggregator().postprocess([whole], strategy, options.ignore_labels))
 
-        return Encoded([row_from(encoding, span) for span in spans], finish)
+        return Encoded([window_row(encoding, span) for span in spans], finish)
 
     def _aggregator(self) -> Any:
         """transformers' own aggregation, which needs a tokenizer and labels but no weights."""

@@ -9,7 +9,7 @@ from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
 from carpool.tasks.task import Encoded
 from carpool.tasks.tensors import Outputs
-from carpool.tasks.text import TextOptions, TextTask, check_repeats, read_text
+from carpool.tasks.text import TextOptions, TextTask, read_text
 
 
 class ZeroShotOptions(TextOptions):
@@ -44,7 +44,6 @@ class ZeroShotClassification(TextTask[ZeroShotOptions]):
 
     def encode(self, item: object, options: ZeroShotOptions) -> Encoded:
         text, labels = read_text(item), options.candidate_labels
-        check_repeats(text, len(labels), "labels")
         hypotheses = [options.hypothesis_template.replace("{}", label, 1) for label in labels]
 
         def finish(outputs: list[Outputs]) -> object:
@@ -58,8 +57,6 @@ class ZeroShotClassification(TextTask[ZeroShotOptions]):
             names = [labels[number] for number in order.tolist()]
             return {"sequence": text, "labels": names, "scores": ranked.tolist()}
 
-        rows = [
-            self.whole_row(text, read_text(hypothesis, "a label"), options, cut="only_first")
-            for hypothesis in hypotheses
-        ]
-        return Encoded(rows, finish)
+        premise = self.tokenize(text)
+        pairs = [[premise, self.tokenize(read_text(each, "a label"))] for each in hypotheses]
+        return Encoded([self.row(pair, options, cut_only_first=True) for pair in pairs], finish)

@@ -1,11 +1,13 @@
 """OpenAI's `{"prompt": ...}` bodies."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field
 
 from carpool.errors import BadRequest
-from carpool.jobs.job import NO_TOKEN, Answer, Job
+from carpool.jobs.job import NO_TOKEN, Answer, Job, Token
 from carpool.jobs.parameters import MAX_ALTERNATIVES
 from carpool.protocol.dialects.openai import OpenAiBody, OpenAiDialect, ending, read_parameters
 
@@ -40,19 +42,23 @@ class CompletionsDialect(OpenAiDialect):
         is_list = isinstance(fields.prompt, list) and not isinstance(fields.prompt[0], int)
         prompts = fields.prompt if is_list else [fields.prompt]
         self.jobs = [Job(prompt, parameters, DEFAULT_NEW_TOKENS) for prompt in prompts]
+        self._characters_sent: Counter[tuple[int, int]] = Counter()
 
     def choice(self, job: Job, answer: Answer) -> dict[str, object]:
         return {
             "text": job.prompt_text + answer.text,
-            "logprobs": _logprobs(job, answer, 0, len(answer.tokens)),
+            "logprobs": _logprobs(job, answer.tokens, offset=0),
             **ending(answer),
         }
 
     def token_chunks(self, job: Job, answer_index: int, position: int) -> list[object]:
         answer = job.answers[answer_index]
+        token = answer.tokens[position]
+        offset = self._characters_sent[job.index, answer_index]
+        self._characters_sent[job.index, answer_index] += len(token.spelling)
         choice: dict[str, object] = {
-            "text": ("" if position else job.prompt_text) + answer.tokens[position].text,
-            "logprobs": _logprobs(job, answer, position, position + 1),
+            "text": ("" if position else job.prompt_text) + token.text,
+            "logprobs": _logprobs(job, [token], offset),
             "finish_reason": None,
         }
         if answer.finish_reason and position == len(answer.tokens) - 1:
@@ -60,11 +66,11 @@ class CompletionsDialect(OpenAiDialect):
         return [self.chunk(job, answer_index, choice)]
 
 
-def _logprobs(job: Job, answer: Answer, start: int, end: int) -> dict[str, object] | None:
+def _logprobs(job: Job, tokens: Sequence[Token], offset: int) -> dict[str, object] | None:
     if not job.parameters.details:
         return None
-    tokens = [token for token in answer.tokens[start:end] if token.id != NO_TOKEN]
-    offsets = [sum(len(token.spelling) for token in answer.tokens[:start])]
+    tokens = [token for token in tokens if token.id != NO_TOKEN]
+    offsets = [offset]
     for token in tokens:
         offsets.append(offsets[-1] + len(token.spelling))
     return {

@@ -27,9 +27,10 @@ class EmbeddingsBody(Fields):
 class EmbeddingsDialect(Dialect):
     """The dialect of `/v1/embeddings`."""
 
-    def __init__(self, body: object, model_name: str) -> None:
+    def __init__(self, body: object, model_name: str, is_strict: bool = False) -> None:
         self._fields = fields = EmbeddingsBody.parse(body)
         self._model_name = model_name
+        self._is_strict = is_strict
         if fields.input == []:
             raise BadRequest("input is an empty list; send at least one")
         options = {"dimensions": fields.dimensions, "truncate": fields.truncate}
@@ -37,6 +38,9 @@ class EmbeddingsDialect(Dialect):
         self.jobs = [task_job(item, options) for item in items]
 
     def whole(self, jobs: Sequence[Job]) -> object:
+        failed = next((job for job in jobs if job.error), None)
+        if self._is_strict and failed and failed.error:
+            raise type(failed.error)(f"input {failed.index}: {failed.error}")
         tokens = sum(job.prompt_tokens for job in jobs if not job.error)
         return {
             "object": "list",

@@ -3,12 +3,16 @@
 from typing import Any
 
 from carpool.tasks.executors.base import Executor
+from carpool.tasks.executors.sentence_model import SentenceModelExecutor
+from carpool.tasks.sentence_model import SentenceModelEmbedding
 from carpool.tasks.task import Task
 from carpool.tasks.tensors import TensorTask
 
 
 def load_executor(task: Task[Any]) -> Executor:
-    # Each is imported on demand, because each brings large libraries with it.
+    if isinstance(task, SentenceModelEmbedding):
+        return SentenceModelExecutor(task)
+    # The others are imported on demand, because each brings large libraries with it.
     if not isinstance(task, TensorTask):
         from carpool.tasks.executors.pipeline import PipelineExecutor
         from carpool.tasks.pipelines import PipelineTask
