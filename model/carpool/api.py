@@ -79,29 +79,31 @@ class Model:
 
         `parameters` may be one dict for all, or an iterable with one dict per input.
         """
-        from carpool.service.read_ahead import WINDOW_BATCHES, Entry, ReadAhead
+        from carpool.service.read_ahead import WINDOW_BATCHES, ReadAhead
 
         is_per_input = parameters is not None and not isinstance(parameters, dict)
         per_input = parameters if is_per_input else itertools.repeat(parameters)
-
-        def read(item: object, given: object) -> "Entry[LmiDialect | TaskDialect]":
-            merged = merge_parameters(given, shared)
-            dialect = self._read([item], [merged] if is_per_input else merged)
-            return Entry(dialect, dialect.jobs, sys.getsizeof(item))
-
-        entries = itertools.starmap(read, zip(inputs, per_input, strict=is_per_input))
-        window = ReadAhead(entries, WINDOW_BATCHES * self._service.engine.max_rows)
+        source = zip(inputs, per_input, strict=is_per_input)
+        window: ReadAhead[LmiDialect | TaskDialect]
+        window = ReadAhead(WINDOW_BATCHES * self._service.engine.max_rows)
         request_id = next(_request_ids)
         try:
-            while not window.done:
-                for jobs in window.fill():
-                    self._submit(jobs, request_id)
+            while True:
+                room = window.room_for_burst()
+                while room and (pair := next(source, None)):
+                    item, merged = pair[0], merge_parameters(pair[1], shared)
+                    dialect = self._read([item], [merged] if is_per_input else merged)
+                    window.add(dialect, dialect.jobs, sys.getsizeof(item))
+                    room.take(dialect.jobs, sys.getsizeof(item))
+                    self._submit(dialect.jobs, request_id)
+                if not window:
+                    return
                 with self._lock:
                     self._service.step()
                 for dialect in window.pop_finished():
                     yield dialect.result(dialect.jobs[0])
         finally:
-            self._cancel(window.open_jobs)
+            self._cancel(window.open_jobs())
 
     def close(self) -> None:
         """Stops any worker processes. The model cannot be used afterwards."""
@@ -122,8 +124,10 @@ class Model:
     def _submit(self, jobs: Sequence["Job"], request_id: int) -> None:
         for index, job in enumerate(jobs):
             job.request_id, job.index = request_id, index
+        # Tokenising happens outside the lock, so that other threads' passes go on meanwhile.
+        prepared = self._service.prepare(jobs)
         with self._lock:
-            self._service.submit(jobs, bounded=False)
+            self._service.enter(prepared)
 
     def _wait_for(self, jobs: Sequence["Job"]) -> None:
         for job in jobs:

@@ -35,26 +35,38 @@ class BadRequest(CarpoolError):
 
 
 class Unauthorized(CarpoolError):
+    """The API key is missing or wrong."""
+
     code = 401
 
 
 class Forbidden(CarpoolError):
+    """The request came from somewhere that may not call this server."""
+
     code = 403
 
 
 class TimedOut(CarpoolError):
+    """The caller took too long to send its request."""
+
     code = 408
 
 
 class TooBig(CarpoolError):
+    """The request passes a limit, and would on an idle server too."""
+
     code = 413
 
 
 class UnsupportedType(CarpoolError):
+    """The body has a media type or charset that cannot be read."""
+
     code = 415
 
 
 class Overloaded(CarpoolError):
+    """The server is full for now, and the same request may succeed later."""
+
     code = 429
     retry_after = 0
     """Seconds, if the server said how long to wait."""
@@ -67,11 +79,17 @@ class Cancelled(CarpoolError):
 
 
 class Unavailable(CarpoolError):
+    """The server is starting, stopping or broken."""
+
     code = 503
 
 
 class SetupError(CarpoolError):
     """The operator must change a setting, the model or the machine."""
+
+
+class Mismatch(Exception):
+    """A fast path has failed its self-check. The message says how."""
 
 
 class NotApplicable(Exception):

@@ -2,7 +2,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import carpool
-from carpool.service.service import WINDOW_BATCHES
+from carpool.service.read_ahead import WINDOW_BATCHES
 from support.in_process import assert_no_leak, shared_model, shared_service
 from support.oracle import oracle
 

@@ -1,4 +1,4 @@
-"""Passes that raise, run out of memory or give NaN, and fast paths that are wrong."""
+"""Passes that raise, run out of memory or give NaN."""
 
 import math
 
@@ -6,11 +6,9 @@ import pytest
 import torch
 
 import carpool
-from carpool.attention import torch_backend
-from carpool.layers import prepacked_linear
-from carpool.layers.native_linear import NativeLinear
-from carpool.models import fused_llama
 from carpool.plans.forward import PackedPlan
+from carpool.scheduler import backoff
+from carpool.scheduler.cost_model import CostModel
 from support.in_process import (
     answers,
     ask,
@@ -111,13 +109,77 @@ def test_nan_stays_with_its_input_even_after_its_blocks_are_reused(tiny):
     assert answers(service, ask(later)) == [alone(tiny, later)]
 
 
-def test_nan_does_not_reach_an_input_that_shares_its_prefix_in_the_same_pass(tiny):
-    service = load_service(tiny())
+def test_nan_that_has_leaked_into_a_shared_prefix_fails_only_its_own_input(tiny):
+    """torch's attention multiplies masked values by zero, so a NaN reaches earlier tokens too."""
+    service = load_service(tiny(), native_kernels=False)
     with torch.inference_mode():
         service.engine.runner.model.forward.embed.weight[POISON] = math.nan
     prefix = "a shared start of two whole blocks"
     ((bad, good),) = answers(service, ask([[*oracle(tiny()).encode(prefix), POISON], prefix]))
     assert (bad["code"], [good]) == (500, alone(tiny, [prefix]))
+    assert service.engine.scheduler.preemptions == 3, "the NaN did not reach the good input"
+    assert answers(service, ask(prefix)) == alone(tiny, [prefix])
+
+
+@pytest.mark.parametrize("fault", ["nan", "exception"])
+def test_a_bad_input_costs_the_others_no_kv_and_no_cached_prefix(tiny, fault):
+    def raise_on_poison(rows):
+        if fault == "exception" and any(POISON in row for row in rows):
+            raise ValueError
+
+    service = load_service(tiny(), speculation=False)
+    sabotage(service, raise_on_poison)
+    with torch.inference_mode():
+        service.engine.runner.model.forward.embed.weight[POISON] = math.nan
+    prefix = "a shared start of two whole blocks"
+    answers(service, ask(prefix))
+    running = submit(service, ask("running"))
+    service.step()
+    bad = submit(service, ask([[*oracle(tiny()).encode(prefix), POISON]]))
+    passes = finish(service)
+    own = [
+        n for inputs in passes for request_id, _, n in inputs if request_id == running.request_id
+    ]
+    assert set(own) == {1}
+    assert bad.jobs[0].error.code == 500
+    assert running.jobs[0].answers[0].text == oracle(tiny()).text("running")
+    assert answers(service, ask(prefix, details=True))[0]["details"]["cached_tokens"] == 32
+
+
+def test_a_pass_with_drafts_that_raises_ends_speculation_for_its_own_inputs_only(tiny, monkeypatch):
+    faults = [ValueError]
+
+    def raise_once_on_drafts(rows):
+        if len(rows) > 1 and faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(CostModel, "overhead_tokens", 100)
+    service = load_service(tiny())
+    sabotage(service, raise_once_on_drafts)
+    num_passes = []
+    for _ in range(2):
+        request = submit(service, ask("a", max_new_tokens=60, logit_bias={70: 100}))
+        num_passes.append(len(finish(service)))
+        assert len(request.jobs[0].answers[0].tokens) == 60
+    assert num_passes[0] > 60 > 3 * num_passes[1]
+
+
+def test_lowered_limits_grow_back(tiny, monkeypatch):
+    faults = [MemoryError] * 3
+
+    def overflow_at_first(rows):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(backoff, "_FIRST_WAIT_PASSES", 20)
+    service = load_service(tiny(), max_batch_inputs=8, max_batch_tokens=16)
+    sabotage(service, overflow_at_first)
+    submit(service, ask(["ab"] * 8, max_new_tokens=100, ignore_eos=True))
+    for _ in range(5):
+        service.step()
+    assert (service.engine.max_rows, service.engine.max_tokens) < (8, 16)
+    finish(service)
+    assert (service.engine.max_rows, service.engine.max_tokens) == (8, 16)
 
 
 def test_a_stream_that_fails_midway_ends_with_an_error_and_the_next_is_served(tiny):
@@ -153,20 +215,3 @@ def test_an_interrupt_leaves_the_model_usable(tiny):
     with pytest.raises(KeyboardInterrupt):
         carpool.Model(service).generate(prompt)
     assert answers(service, ask(prompt)) == alone(tiny, [prompt])
-
-
-@pytest.mark.parametrize(
-    ("switch", "owner", "name"),
-    [
-        ("packing", torch_backend, "_attend_group"),
-        ("lean_layers", fused_llama._Layer, "forward"),
-        ("native_kernels", NativeLinear, "forward"),
-        ("prepack_weights", prepacked_linear.PrepackedLinear, "forward"),
-    ],
-)
-def test_a_wrong_fast_path_is_turned_off_at_load(tiny, monkeypatch, caplog, switch, owner, name):
-    real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **options: real(*args, **options).roll(1, -1))
-    service = load_service(tiny(), native_kernels=switch != "prepack_weights")
-    assert f"Running without {switch}, which failed its self-check" in caplog.text
-    assert answers(service, ask(["a", "b c"])) == [alone(tiny, ["a", "b c"])]

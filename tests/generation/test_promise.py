@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from carpool.kernels.cpu import library
 from carpool.protocol.wire import RawRequest
 from support.in_process import (
     answers,
@@ -38,10 +39,33 @@ CRAMPED = {"kv_cache_mb": 160 * 384 / 2**20, "max_batch_tokens": 24}
 SETUPS = {
     "roomy": ("llama", {}),
     "cramped": ("llama", CRAMPED),
-    "few seats": ("mistral", {"max_batch_inputs": 3}),
+    "few slots": ("mistral", {"max_batch_inputs": 3}),
     "padded": ("llama", {"packing": False, "max_batch_inputs": 4}),
     "encoder-decoder": ("t5", {"max_batch_inputs": 4}),
+    "default precision": ("llama", CRAMPED | {"dtype": "auto"}),
+    "int8": ("qwen3", {"max_batch_inputs": 3, "max_batch_tokens": 24, "quantize": "int8"}),
 }
+
+
+@pytest.fixture(autouse=True)
+def as_with_vnni(monkeypatch):
+    """Then `dtype=auto` multiplies 16-bit integers, which the kernels can do on any CPU."""
+    library.kernels()
+    monkeypatch.setattr(library, "target", lambda: "VNNI")
+
+
+def scored(result):
+    return [(token["id"], token["log_prob"]) for token in result["details"]["tokens"]]
+
+
+def assert_as_alone(result, folder, prompt, options, chosen):
+    """With rounded weights, the oracle is Carpool on that one input, bit for bit."""
+    if precision := {name: chosen[name] for name in ("dtype", "quantize") if name in chosen}:
+        model = shared_model(folder, **precision)
+        assert " weights" in model._service.engine.runner.info.summary
+        assert scored(result) == scored(model.generate(prompt, details=True, **options))
+    else:
+        assert token_ids(result) == alone(folder, prompt, options)
 
 
 def alone(folder, prompt, options):
@@ -73,7 +97,7 @@ def test_any_mix(tiny, setup, traffic):
         if any(is_good):
             for prompt, good, result in zip(prompts, is_good, json.loads(reply.body), strict=True):
                 if good:
-                    assert token_ids(result) == alone(tiny(name), prompt, options)
+                    assert_as_alone(result, tiny(name), prompt, options, chosen)
                 else:
                     assert result["code"] == 400
 

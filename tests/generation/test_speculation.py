@@ -21,14 +21,14 @@ def guesses_are_cheap(monkeypatch):
 
 @pytest.fixture
 def confirmed(monkeypatch):
-    real, seen = speculation.DraftTokens.confirmed, []
+    real, seen = speculation.DraftTokens.accept, []
 
     def counting(*arguments):
         for pair in real(*arguments):
             seen.append(pair)
             yield pair
 
-    monkeypatch.setattr(speculation.DraftTokens, "confirmed", counting)
+    monkeypatch.setattr(speculation.DraftTokens, "accept", counting)
     return seen
 
 
@@ -68,8 +68,8 @@ def test_a_loop_takes_few_passes_and_ends_at_its_length_or_stop_string(tiny):
 
 def test_guessing_stops_while_it_fails_and_starts_again_when_the_text_repeats():
     text, lookup = random.Random(0).choices(range(12), k=400), NgramProposer()
-    guesses = [lookup.guess(text[:end], cost_per_token=0.5) for end in range(1, 401)]
+    guesses = [lookup.propose(text[:end], cost_per_token=0.5) for end in range(1, 401)]
     assert not any(guesses[300:])
     text += list(range(100, 130)) * 2
-    guesses = [lookup.guess(text[:end], cost_per_token=0.5) for end in range(401, 451)]
+    guesses = [lookup.propose(text[:end], cost_per_token=0.5) for end in range(401, 451)]
     assert guesses[-1][:2] == text[450:452]

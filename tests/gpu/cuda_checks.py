@@ -4,10 +4,11 @@ import math
 import unittest
 import warnings
 
+import numpy as np
 import torch
 
 from carpool.plans.forward import PackedPlan, Span
-from carpool.plans.sampling import SamplingFilters, SamplingMetadata
+from carpool.plans.sampling import BeamGroup, SamplingFilters, SamplingMetadata, TokenBias
 from carpool.runner.sampler import sample
 from gpu.driving import DEVICE, build_runner, generate, random_model
 from gpu.portable_checks import SMALL_BATCHES, TINY, TOLERANCES
@@ -15,13 +16,16 @@ from gpu.portable_checks import SMALL_BATCHES, TINY, TOLERANCES
 DRAWS = [
     SamplingMetadata(),
     SamplingMetadata(
-        SamplingFilters(0.8, top_k=20), noise_key=1, with_logprob=True, alternatives=2
+        SamplingFilters(0.8, top_k=20), noise_key=1, with_logprob=True, num_alternatives=2
     ),
     SamplingMetadata(
         SamplingFilters(top_p=0.9, min_p=0.01, typical_p=0.9), noise_key=-2, allowed=b"\x55" * 16
     ),
     SamplingMetadata(
-        repetition_penalty=1.3, repeated=(1, 2), bias={3: 2.0, 4: -math.inf}, candidates=4
+        repetition_penalty=1.3,
+        repeated=(np.array([1, 2]),),
+        biases=(TokenBias(np.array([3, 4]), np.array([2.0, -math.inf], np.float32)),),
+        beam_group=BeamGroup(1, width=2, num_candidates=4, end_tokens=(2,), renormalises=False),
     ),
     SamplingMetadata(forced=(7,)),
 ]

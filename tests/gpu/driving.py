@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from carpool.generation.scheduler_choice import make_scheduler
 from carpool.models.architecture import attention_options
 from carpool.plans.sampling import SamplingMetadata
-from carpool.runner.builder import Builder
+from carpool.runner.builder import RunnerBuilder
 from carpool.runner.self_check import SelfCheck
 from carpool.scheduler.sequence import Row, Sequence
 from carpool.settings import Settings
@@ -24,9 +24,9 @@ def random_model(model_type, dtype, **options):
 
 def build_runner(model, **settings):
     """A fast path that fails its self-check raises here, where serving would fall back."""
-    check = SelfCheck(model, DEVICE, model.dtype)
+    check = SelfCheck(model, DEVICE, model.dtype, model.config.max_position_embeddings)
     chosen = Settings(native_kernels=False, **settings)  # In the interpreter, they would take over.
-    return Builder(model, check, chosen, model.config.max_position_embeddings).build()
+    return RunnerBuilder(model, check, chosen, model.config.max_position_embeddings).build()
 
 
 def generate(runner, items, draw=SamplingMetadata):
@@ -44,10 +44,9 @@ def generate(runner, items, draw=SamplingMetadata):
             if granted == sequence.num_uncomputed_tokens
         ]
         picks = runner.run(step.plan, [draw() for _ in ready])
-        for sequence, granted in step.num_scheduled_tokens.items():
-            sequence.num_computed_tokens += granted
+        scheduler.commit(step)
         for sequence, (pick,) in zip(ready, picks, strict=True):
-            sequence.rows[0].tokens.append(pick.token)
+            scheduler.append_tokens(sequence, [pick.token], [0])
             if sequence.length == sequence.max_length:
                 scheduler.remove(sequence)
                 unfinished -= 1

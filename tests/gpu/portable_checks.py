@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 
 from carpool.attention.base import AttentionOptions
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
 from carpool.attention.torch_backend import TorchAttentionBackend
 from carpool.attention.triton_backend import TritonAttentionBackend
@@ -73,7 +74,7 @@ class Kernels(unittest.TestCase):
                 for unwritten in () if pool.layers else pool.layer(0, key, value):
                     unwritten.fill_(float("nan"))
             expected, got = (
-                kind(spans, pool, DEVICE).attend(query, key, value, options)
+                kind(PackedBatch(spans, DEVICE), pool).attend(query, key, value, options)
                 for kind, pool in pools.items()
             )
             tolerance = TOLERANCES[dtype]
@@ -100,7 +101,8 @@ class Graphs(unittest.TestCase):
             replayed = packed.logits(PackedPlan(spans))
             for tensor, old in zip(tensors, before, strict=True):
                 self.assertEqual((tensor != old).flatten(1).any(dim=1).sum().item(), rows)
-            plain = packed.forward(TorchAttentionBackend(spans, packed.kv, DEVICE))
+            batch = PackedBatch(spans, DEVICE)
+            plain = packed.forward(batch, TorchAttentionBackend(batch, packed.kv))
             torch.testing.assert_close(replayed, plain, atol=1e-3, rtol=1e-3)
         self.assertFalse(packed.graphs.covers([Span([1, 2], 0, [0], True)]))
         self.assertFalse(packed.graphs.covers([Span([1], 0, [0], True)] * 7))

@@ -1,6 +1,7 @@
 """Drives the service as a host would, without a server."""
 
 import json
+import math
 from functools import cache
 
 import carpool
@@ -24,7 +25,9 @@ def shared_model(model_id, **settings):
 def submit(service, body):
     raw = body if isinstance(body, RawRequest) else RawRequest(json.dumps(body).encode())
     request = service.parse(raw)
+    service.wait_for_intake(math.inf)
     service.submit(request.jobs)
+    service.wait_for_intake(math.inf)
     return request
 
 
@@ -43,7 +46,10 @@ def replies(service, *bodies):
     requests = [submit(service, body) for body in bodies]
     finish(service)
     jobs, offsets = flatten(requests)
-    return [request.reply(jobs[offsets[n] : offsets[n + 1]]) for n, request in enumerate(requests)]
+    service.reply_deadline = math.inf
+    whole = [request.reply(jobs[offsets[n] : offsets[n + 1]]) for n, request in enumerate(requests)]
+    service.reply_deadline = None
+    return whole
 
 
 def answers(service, *bodies):

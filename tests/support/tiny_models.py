@@ -37,6 +37,9 @@ PACKED = {
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 16}),
     "gemma2": ("gemma2", _LLAMA | {"head_dim": 16, "sliding_window": 8,
                                    "attn_logit_softcapping": 2.0, "tie_word_embeddings": False}),
+    "gemma3": ("gemma3_text", _LLAMA | {"head_dim": 16, "sliding_window": 8,
+                                        "layer_types": ["sliding_attention", "full_attention"],
+                                        "tie_word_embeddings": False}),
     "phi3": ("phi3", _LLAMA),
     "gpt2": ("gpt2", _DECODER),
     "gpt_neox": ("gpt_neox", _DECODER | {"intermediate_size": 96}),
@@ -48,9 +51,20 @@ PADDED = {
     "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 2, "initializer_range": 0.5}),
     "phi3_longrope": ("phi3", _LLAMA | {"rope_parameters": _LONG_ROPE,
                                         "original_max_position_embeddings": 32}),
+    "gpt_oss": ("gpt_oss", _LLAMA | {"head_dim": 16, "sliding_window": 8, "num_local_experts": 4,
+                                     "num_experts_per_tok": 2}),
+    "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"],
+                               "tie_word_embeddings": False}),
     "t5": ("t5", {"d_model": 48, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 6,
                   "decoder_start_token_id": 0, "initializer_factor": 3.0}),
     "bart": ("bart", _BART | {"d_model": 48, "max_position_embeddings": CONTEXT, "init_std": 0.3}),
+}  # fmt: skip
+# These have a test of their own, and stay out of those that run on every architecture.
+OTHERS = {
+    "llama4": ("llama4_text", _LLAMA | {"head_dim": 8, "intermediate_size_mlp": 96,
+                                        "num_local_experts": 2, "no_rope_layer_interval": 2,
+                                        "attention_chunk_size": 128, "floor_scale": 128,
+                                        "attn_scale": 2.0, "max_position_embeddings": 512}),
 }  # fmt: skip
 
 CHAT_TEMPLATE = (
@@ -59,7 +73,7 @@ CHAT_TEMPLATE = (
 
 
 def save(name, folder, **changes):
-    model_type, options = (PACKED | PADDED)[name]
+    model_type, options = (PACKED | PADDED | OTHERS)[name]
     config = AutoConfig.for_model(model_type, **(_TOKENS | options | changes))
     torch.manual_seed(0)
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM

@@ -21,7 +21,9 @@ HI = [{"role": "user", "content": "hi"}]
 
 def parse(body, content_type=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return Request(RawRequest(data, content_type), context())
+    request = Request(RawRequest(data, content_type), context())
+    request.parse()
+    return request
 
 
 def refusal(body, content_type=None):

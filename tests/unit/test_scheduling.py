@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from carpool.scheduler.block_pool import BlockPool
 from carpool.scheduler.packed import PackedScheduler
 from carpool.scheduler.padded import PaddedScheduler
 from carpool.scheduler.sequence import Row, Sequence
+from support.counting import lines_run
 
 _fresh = itertools.count(100)
 
@@ -25,7 +27,7 @@ def packed(blocks=1000, rows=8, tokens=64, **pool):
 
 
 def padded(rows=8, tokens=512):
-    return PaddedScheduler(10**6, rows, tokens, max_length=10**4, may_pad=True)
+    return PaddedScheduler(10**6, rows, tokens, max_length=10**4, max_padded_length=10**4)
 
 
 class Driver:
@@ -54,11 +56,24 @@ class Driver:
         rows = [row for granted in step.num_scheduled_tokens for row in granted.rows]
         is_packed = isinstance(self.scheduler, PackedScheduler)
         (self._run_packed if is_packed else self._run_padded)(step.plan, rows)
-        for granted, count in step.num_scheduled_tokens.items():
-            granted.num_computed_tokens += count
+        self.scheduler.commit(step)
+        for granted in step.num_scheduled_tokens:
             if not granted.num_uncomputed_tokens:
                 self._extend(granted)
         return step
+
+    def fail(self):
+        """Plans a pass that spoils every slot it was to write, and makes suspects of its rows."""
+        step = self.scheduler.schedule()
+        for span in getattr(step.plan, "spans", ()):
+            for position in range(span.start, span.end):
+                self._slots[span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = None
+        self.scheduler.roll_back(step)
+        for suspect in step.num_scheduled_tokens:
+            suspect.is_suspect = True
+
+    def passes_until(self, awaited):
+        return next(n for n in range(1, 1000) if awaited in self.step().num_scheduled_tokens)
 
     def finish(self):
         steps = []
@@ -72,10 +87,10 @@ class Driver:
         if grown.length + 1 == grown.max_length:
             self.remove(grown)
             return
-        if grown.width > 1:
-            self.scheduler.branch(grown, self.random.choices(range(len(grown.rows)), k=grown.width))
-        for row in grown.rows:
-            row.tokens.append(self.random.randrange(3))
+        parents = self.random.choices(range(len(grown.rows)), k=grown.width)
+        self.scheduler.append_tokens(grown, self.random.choices(range(3), k=grown.width), parents)
+        if grown.is_suspect:
+            self.scheduler.clear_suspicion(grown)
 
     def _run_packed(self, plan, rows):
         def slot(span, position):
@@ -103,7 +118,7 @@ ARRIVALS = st.lists(
     st.tuples(
         st.integers(1, 50),  # prompt tokens, all drawn from one text so that prefixes are shared
         st.integers(1, 24),  # new tokens
-        st.integers(0, 2),  # caller
+        st.integers(0, 2),  # request id
         st.sampled_from([1, 1, 2, 3]),  # beams
         st.integers(0, 6),  # steps before the next arrival
         st.booleans(),  # whether it is cancelled after them
@@ -138,7 +153,7 @@ def test_a_long_prompt_is_read_in_chunks_beside_running_rows():
     ]
 
 
-def test_a_finished_row_gives_its_seat_to_the_next_at_once():
+def test_a_finished_row_gives_its_slot_to_the_next_at_once():
     quick, slow, waiting = sequence(3, new=1), sequence(3, new=9), sequence(3)
     driver = Driver(packed(rows=2), quick, slow, waiting)
     assert [set(driver.step().num_scheduled_tokens) for _ in range(2)] == [
@@ -151,7 +166,7 @@ def test_a_prefix_is_computed_once_even_within_a_burst():
     burst = [sequence([*range(32), 900 + n]) for n in range(4)]
     step = Driver(packed(), *burst).step()
     assert list(step.num_scheduled_tokens.values()) == [33, 1, 1, 1]
-    assert list(step.num_cached_tokens.values()) == [0, 32, 32, 32]
+    assert [member.num_cached_tokens for member in burst] == [0, 32, 32, 32]
 
 
 def test_prefix_caching_can_be_turned_off():
@@ -203,3 +218,62 @@ def test_a_rare_long_input_does_not_pad_the_others():
     driver = Driver(padded(tokens=4096), sequence(10), sequence(400), sequence(14))
     starts = [step.plan.tokens for step in driver.finish() if step.plan.parents is None]
     assert [[len(row) for row in start] for start in starts] == [[10, 14], [400]]
+
+
+@pytest.mark.parametrize("make", [packed, padded])
+def test_a_search_that_needs_every_slot_neither_waits_for_the_others_nor_stops_them(make):
+    driver = Driver(make(), stream := sequence(4, new=200, request_id=1))
+    driver.step()
+    driver.add(beams := sequence(4, new=100, request_id=2, width=8))
+    assert driver.passes_until(beams) <= 3
+    driver.add(sequence(4, new=100, request_id=3, width=8))
+    driver.add(small := sequence(4, new=1, request_id=4))
+    assert driver.passes_until(small) <= 2
+    assert all(driver.passes_until(each) <= 2 for each in (stream, beams, stream, beams))
+
+
+def test_small_requests_overtake_a_prompt_that_waits_for_memory_but_cannot_starve_it():
+    driver = Driver(packed(blocks=20), stream := sequence(70, new=20, request_id=1))
+    driver.step()
+    driver.add(large := sequence(18 * BLOCK_SIZE, new=2, request_id=2))
+    request_ids = itertools.count(3)
+    while stream in driver.open:
+        driver.add(small := sequence(40, new=1, request_id=next(request_ids)))
+        assert driver.passes_until(small) <= 2
+    # From here on, some small sequence is always running.
+    driver.add(large_too := sequence(18 * BLOCK_SIZE, new=2, request_id=0))
+    for _ in range(120):
+        driver.add(sequence(40, new=8, request_id=next(request_ids)))
+        driver.step()
+    assert not {large, large_too} & driver.open
+
+
+def test_those_that_overtook_give_way_once_nothing_else_is_in_the_way():
+    driver = Driver(packed(blocks=20), sequence(70, new=5, request_id=1))
+    driver.step()
+    driver.add(large := sequence(18 * BLOCK_SIZE, new=2, request_id=2))
+    driver.add(endless := sequence(40, new=250, request_id=3))
+    assert driver.passes_until(endless) == 1
+    assert driver.passes_until(large) < 45
+    driver.finish()
+
+
+def test_planning_does_not_grow_with_the_number_of_waiting_requests():
+    def lines_to_plan(num_waiting):
+        driver = Driver(packed(), *(sequence(4, 50, request_id=n) for n in range(num_waiting)))
+        driver.step()
+        return lines_run(driver.scheduler.schedule)
+
+    assert lines_to_plan(10_000) == lines_to_plan(20)
+
+
+@settings(max_examples=150)
+@given(ARRIVALS, st.randoms(use_true_random=True), st.booleans())
+def test_a_failed_pass_leaves_nothing_wrong_in_memory(arrivals, chance, packs):
+    driver = Driver(packed(blocks=40, rows=5, tokens=40) if packs else padded(rows=5))
+    for prompt, new, request_id, width, pause, _ in arrivals:
+        driver.add(sequence(range(prompt), new, request_id, width))
+        for _ in range(pause):
+            if driver.open:
+                driver.fail() if chance.random() < 0.3 else driver.step()
+    driver.finish()

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool.generation.detokenizer import Detokenizer, StopStrings
+from carpool.generation.detokenizer import Detokenizer
+from carpool.generation.stop_strings import StopFilter, StopStrings
 
 LETTERS = st.text("abc", max_size=4)
 
@@ -16,7 +17,17 @@ def test_pieces_join_to_the_whole_decoding(prompt, answer):
     text = Detokenizer(decode_bytes, list(prompt.encode()))
     pieces = [text.add(token) for token in ids]
     assert "".join(pieces) + text.rest() == decode_bytes(ids)
-    assert not any(piece.endswith("\ufffd") for piece in pieces)
+    assert isinstance(answer, bytes) or "\ufffd" in answer or "\ufffd" not in "".join(pieces)
+
+
+@given(st.lists(st.sampled_from(b"\xf0\x9f\xa6\x9c\xe2\xff"), min_size=60, max_size=200))
+def test_a_long_run_of_broken_characters_is_decoded_in_a_short_window(ids):
+    def decode(window):
+        assert len(window) < 40
+        return decode_bytes(window)
+
+    text = Detokenizer(decode, [])
+    assert "".join(map(text.add, ids)) + text.rest() == decode_bytes(ids)
 
 
 def test_a_leading_space_survives_a_tokenizer_that_strips_it():
@@ -35,6 +46,6 @@ def test_text_ends_where_the_first_completed_stop_string_begins(pieces, stops):
         if starts := [seen.index(stop) for stop in stops if stop in seen]:
             expected = seen[: min(starts)]
             break
-    matcher = StopStrings(stops)
+    matcher = StopFilter(StopStrings(stops))
     assert "".join(map(matcher.add, pieces)) + matcher.rest() == expected
     assert matcher.found == (expected != seen)

@@ -57,9 +57,8 @@ class EmbeddedBackend:
         service = self._ready()
         while keep_going():
             self._stuck_at = time.monotonic() + self.settings.predict_timeout
-            self._send(self._take_arrivals(service))
-            data_sets = {data_set.request_id for data_set in service.data_sets}
-            self._send({job.request_id for job in service.step()} | data_sets)
+            self._take_arrivals(service)
+            self._send(service.step())
             if (fault := service.engine.fault) and fault.is_final and not service.busy:
                 raise SetupError(fault.reason)
 
@@ -98,23 +97,19 @@ class EmbeddedBackend:
             raise Unavailable("the model is still loading")
         return self._service
 
-    def _take_arrivals(self, service: Service) -> set[int]:
-        """Returns the new callers, since some may already have their answer: a refusal."""
+    def _take_arrivals(self, service: Service) -> None:
         exchanges = [self._inbox.get() for _ in range(self._inbox.qsize())]
         if not exchanges and not service.has_work:
             timeout = _UPLOAD_POLL_SECONDS if service.data_sets else _IDLE_POLL_SECONDS
             with suppress(queue.Empty):
                 exchanges.append(self._inbox.get(timeout=timeout))
-        request_ids = set()
         for exchange in exchanges:
             if exchange.request:
                 self._drop(exchange.request)
                 continue
-            exchange.request = request = service.parse(exchange.raw, exchange.reservation)
-            service.submit(request.jobs)
+            exchange.request = request = service.receive(exchange.raw, exchange.reservation)
+            exchange.raw = RawRequest(b"")  # The body is freed once it has been parsed.
             self._open[request.request_id] = exchange
-            request_ids.add(request.request_id)
-        return request_ids
 
     def _send(self, request_ids: set[int]) -> None:
         outgoing = []
@@ -126,7 +121,7 @@ class EmbeddedBackend:
                 outgoing.append((exchange, reply))
             if reply.last:
                 self._drop(exchange.request)
-        if outgoing and self._loop:  # One wake-up of the HTTP thread per step, not per caller.
+        if outgoing and self._loop:  # The HTTP thread is woken once a step, and not once a reply.
             with suppress(RuntimeError):  # The loop has just closed.
                 self._loop.call_soon_threadsafe(_deliver, outgoing)
 

@@ -54,7 +54,7 @@ def measure(service: Service, sample: Sample, load: Load) -> Finished | None:
                 item, parameters = next(source)
                 body: dict[str, object] = {"inputs": [item], "parameters": [parameters]}
                 (job,) = read_inputs(body, service.settings).jobs
-                service.submit([job], bounded=False)
+                service.enter(service.prepare([job]))
                 running.add(job)
             service.step()
             now = time.monotonic()

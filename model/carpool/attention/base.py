@@ -1,60 +1,57 @@
-"""One packed pass: its tokens in a line, and where their keys and values belong."""
+"""The interface that every attention back end implements."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
-from carpool.plans.blocks import BLOCK_SIZE
-from carpool.plans.forward import Span
-from carpool.platform.devices import upload
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionOptions:
+    """What one layer asks of attention, beyond being causal."""
+
     scale: float
     window: int | None = None
     softcap: float | None = None
 
 
-class PackedBatch(ABC):
-    def __init__(self, spans: list[Span], kv: KvCache, device: torch.device) -> None:
-        # Spans of a similar shape become neighbours, so that attention can take them together.
-        order = sorted(range(len(spans)), key=lambda n: (len(spans[n].tokens), spans[n].end))
-        self.spans = [spans[number] for number in order]
-        ids: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        last_token = {}
-        for number, span in zip(order, self.spans, strict=True):
-            ids += span.tokens
-            own = range(span.start, span.end)
-            positions += own
-            slots += [span.blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in own]
-            last_token[number] = len(ids) - 1
-        self.ids, self.positions, self.slots = upload([ids, positions, slots], device)
-        sampled = [last_token[number] for number, span in enumerate(spans) if span.sampled]
-        self.sampled = upload(sampled, device, torch.long)
-        self.layers_seen = 0
-        self.windows_seen: set[int | None] = set()
+class AttentionBackend(ABC):
+    """Paged attention for one pass. A subclass works out its metadata once, for all the layers.
+
+    Queries, keys and values are [token, head, dimension].
+    """
+
+    def __init__(self, batch: PackedBatch, kv: KvCache) -> None:
+        self.batch = batch
         self.kv = kv
+        self.layer_options: list[AttentionOptions] = []
+        """The options of each layer so far. A layer's number is its place in the order of calls."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """The next layer's attention. Tensors are [token, head, dimension]."""
-        keys, values = self.kv.layer(self.layers_seen, key, value)
-        self.layers_seen += 1
-        self.windows_seen.add(options.window)
-        self._write(key, value, keys, values)
-        return self._read(query, keys, values, options)
+        """Runs the next layer's attention. All its KV is written before any is read."""
+        key_cache, value_cache = self.next_layer(key, value, options)
+        self.write_kv(key, value, key_cache, value_cache)
+        return self.compute(query, key_cache, value_cache, options)
+
+    def next_layer(
+        self, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the next layer's cache. A kernel that fuses a whole layer calls only this."""
+        caches = self.kv.layer(len(self.layer_options), key, value)
+        self.layer_options.append(options)
+        return caches
 
     @abstractmethod
-    def _write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor) -> None: ...
+    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+        """Stores each token's key and value in its slot."""
 
     @abstractmethod
-    def _read(
-        self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
-    ) -> Tensor: ...
+    def compute(
+        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Attends to each span's blocks. Slots that were never written may hold NaN."""

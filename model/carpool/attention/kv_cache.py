@@ -1,4 +1,6 @@
-"""The tensors behind the block pool."""
+"""The tensors behind the scheduler's block pool."""
+
+import math
 
 from torch import Tensor
 
@@ -7,15 +9,15 @@ from carpool.platform.devices import upload
 
 
 class KvCache:
-    """Keys and values per layer, as [slot, head, dimension].
+    """Keys and values for each layer, as [slot, head, dimension].
 
     A layer takes its shape from the first keys it is given, so uneven shards and unusual
-    architectures need no description. Memory is not cleared: a CPU maps a page on first use.
-    The native kernels order each block's contents in their own way.
+    architectures need no description. Memory is not cleared, so a CPU maps a page on first use.
+    A back end may order the contents of a block in its own way.
     """
 
-    def __init__(self, blocks: int) -> None:
-        self.blocks = blocks
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
         self.layers: list[tuple[Tensor, Tensor]] = []
 
     @property
@@ -24,18 +26,18 @@ class KvCache:
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if number == len(self.layers):
-            slots = self.blocks * BLOCK_SIZE
+            slots = self.num_blocks * BLOCK_SIZE
             self.layers.append(
                 (key.new_empty(slots, *key.shape[1:]), value.new_empty(slots, *value.shape[1:]))
             )
         return self.layers[number]
 
-    def resized(self, blocks: int) -> "KvCache":
-        """An empty pool for the same layers."""
-        pool = KvCache(blocks)
+    def resized(self, num_blocks: int) -> "KvCache":
+        """Returns an empty cache for the same layers."""
+        cache = KvCache(num_blocks)
         for number, (key, value) in enumerate(self.layers):
-            pool.layer(number, key, value)
-        return pool
+            cache.layer(number, key, value)
+        return cache
 
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if not copies:
@@ -43,5 +45,11 @@ class KvCache:
         sources, targets = upload(copies, self.layers[0][0].device).unbind(1)
         for layer in self.layers:
             for tensor in layer:
-                by_block = tensor.view(self.blocks, -1)
+                by_block = tensor.view(self.num_blocks, -1)
                 by_block.index_copy_(0, targets, by_block.index_select(0, sources))
+
+    def poison(self, num_blocks: int) -> None:
+        """Fills the first blocks with NaN, so that a check notices a read of unwritten slots."""
+        for layer in self.layers:
+            for tensor in layer:
+                tensor[: num_blocks * BLOCK_SIZE] = math.nan

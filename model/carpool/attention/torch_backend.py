@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from carpool.attention.base import AttentionOptions, PackedBatch
+from carpool.attention.base import AttentionBackend, AttentionOptions
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import Span
@@ -15,7 +16,7 @@ from carpool.platform.devices import upload
 
 # A call costs about as much as reading this many keys, so a group may waste that many.
 _PADDING_PER_GROUP = 256
-# Keys gathered at once. Few enough to stay in the CPU's cache until they are read.
+# This many gathered keys stay in the CPU's cache until they are read.
 _KEYS_PER_GROUP = 4096
 
 
@@ -27,37 +28,50 @@ class _Group:
     rows: int
     slots: Tensor
     mask: Tensor | None
-    """[row, 1, query, key], to add to the scores."""
+    """It is added to the scores, and has the shape [row, 1, query, key]."""
 
 
-class TorchAttentionBackend(PackedBatch):
-    def __init__(self, spans: list[Span], kv: KvCache, device: torch.device) -> None:
-        super().__init__(spans, kv, device)
+class TorchAttentionBackend(AttentionBackend):
+    """The portable back end. It gathers the keys of similar spans and calls SDPA on each group."""
+
+    def __init__(self, batch: PackedBatch, kv: KvCache) -> None:
+        super().__init__(batch, kv)
         self._groups: dict[int | None, list[_Group]] = {}
 
-    def _write(self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor) -> None:
-        keys.index_copy_(0, self.slots, key)
-        values.index_copy_(0, self.slots, value)
+    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+        key_cache.index_copy_(0, self.batch.slots, key)
+        value_cache.index_copy_(0, self.batch.slots, value)
 
-    def _read(
-        self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
+    def compute(
+        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, options: AttentionOptions
     ) -> Tensor:
         if options.window not in self._groups:
-            self._groups[options.window] = _make_groups(self.spans, options.window, query)
+            self._groups[options.window] = _make_groups(self.batch.spans, options.window, query)
         outputs = [
-            _attend_group(group, query[group.tokens], keys, values, options.scale, options.softcap)
+            _attend_group(
+                group, query[group.tokens], key_cache, value_cache, options.scale, options.softcap
+            )
             for group in self._groups[options.window]
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _attend_group(
-    group: _Group, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
+    group: _Group,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scale: float,
+    softcap: float | None,
 ) -> Tensor:
     tokens, heads, _ = query.shape
-    kv_heads = keys.shape[1]
-    key = keys.index_select(0, group.slots).view(group.rows, -1, *keys.shape[1:]).transpose(1, 2)
-    value = values.index_select(0, group.slots).view(group.rows, -1, *values.shape[1:])
+    kv_heads = key_cache.shape[1]
+    key = (
+        key_cache.index_select(0, group.slots)
+        .view(group.rows, -1, *key_cache.shape[1:])
+        .transpose(1, 2)
+    )
+    value = value_cache.index_select(0, group.slots).view(group.rows, -1, *value_cache.shape[1:])
     value = value.transpose(1, 2)
     is_decode = tokens == group.rows
     if is_decode:  # The heads that share a key act as its queries, so that it is read once.
@@ -87,7 +101,7 @@ def _softcapped(
 def _make_groups(spans: list[Span], window: int | None, like: Tensor) -> list[_Group]:
     runs: list[list[Span]] = []
     keys_in_run = 0
-    for span in spans:  # They are sorted, so the newest of a run is its longest.
+    for span in spans:  # The spans are sorted, so the last of a run is its longest.
         width = span.end - _first_key(span, window)
         padded = width * (len(runs[-1]) + 1) if runs else 0
         joins = (

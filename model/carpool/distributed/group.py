@@ -24,10 +24,12 @@ from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_ROLL_CALL_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 
 
 class RankGroup:
+    """A runner that sends each plan to every tensor-parallel rank, and returns rank 0's tokens."""
+
     def __init__(
         self, checkpoint: Checkpoint, settings: Settings, max_length: int, degree: int
     ) -> None:
@@ -39,15 +41,15 @@ class RankGroup:
         self._load = LoadShard(checkpoint, settings, max_length, 0, degree, "")
         self._timeout = settings.rank_timeout
         self._ranks: RankProcesses | None = None
-        self._talking = threading.Lock()
+        self._exchange_lock = threading.Lock()
         self._wake = threading.Event()
         self._is_closed = False
         started: Future[RunnerInfo] = Future()
-        # Ranks die with the thread that starts them, so one thread does that for good.
-        self._keeper = threading.Thread(
-            target=self._keep, args=[started], name="ranks", daemon=True
+        # Ranks die with the thread that starts them, so one thread starts them all and stays.
+        self._supervisor = threading.Thread(
+            target=self._supervise, args=[started], name="ranks", daemon=True
         )
-        self._keeper.start()
+        self._supervisor.start()
         try:
             self.info = started.result()
         except BaseException:
@@ -56,15 +58,15 @@ class RankGroup:
         shares = ", ".join(f"{size / MIB:.0f}" for size in self.info.weight_bytes)
         log.info("The ranks hold %s MiB of weights", shares)
 
-    def run(self, plan: Plan, draws: list[SamplingMetadata]) -> list[SampledTokens]:
-        # One rank samples, so that there is one answer for all to go on from.
-        messages = [RunPlan(plan, draws), *[RunPlan(plan, [])] * (self._load.degree - 1)]
+    def run(self, plan: Plan, sampling: list[SamplingMetadata]) -> list[SampledTokens]:
+        # Only one rank samples, so that all go on from the same tokens.
+        messages = [RunPlan(plan, sampling), *[RunPlan(plan, [])] * (self._load.degree - 1)]
         answers = self._exchange(messages)
         if failure := _first_failure(answers):
-            self._roll_call()  # All have answered, but some may have skipped a collective.
+            self._heartbeat()  # All have answered, but some may have skipped a collective.
             raise failure
-        picks: list[SampledTokens] = answers[0]
-        return picks
+        sampled: list[SampledTokens] = answers[0]
+        return sampled
 
     def close(self) -> None:
         self._is_closed = True
@@ -72,26 +74,26 @@ class RankGroup:
         self._wake.set()
         if self._ranks:
             self._ranks.kill()
-        self._keeper.join()
+        self._supervisor.join()
         self._folder.cleanup()
 
     def _exchange(self, messages: list[RunPlan] | list[Heartbeat]) -> list[Any]:
-        with self._talking:
+        with self._exchange_lock:
             if self.fault or not self._ranks:
                 raise RunnerLost(self.fault.reason if self.fault else "the ranks are not running")
             try:
                 return self._ranks.exchange(messages, self._timeout)
             except RanksBroken as broken:
-                raise self._lose(str(broken)) from broken.__cause__
+                raise self._mark_lost(str(broken)) from broken.__cause__
             except BaseException:  # Answers that nobody read would be taken for the next ones.
-                self._lose("a pass was interrupted")
+                self._mark_lost("a pass was interrupted")
                 raise
 
-    def _roll_call(self) -> None:
+    def _heartbeat(self) -> None:
         if failure := _first_failure(self._exchange([Heartbeat()] * self._load.degree)):
-            raise self._lose("the ranks are out of step") from failure
+            raise self._mark_lost("the ranks are out of step") from failure
 
-    def _lose(self, reason: str) -> RunnerLost:
+    def _mark_lost(self, reason: str) -> RunnerLost:
         if not self.fault:
             log.error("Restarting the ranks: %s", reason)
             self.restarts += 1
@@ -99,7 +101,7 @@ class RankGroup:
             self._wake.set()
         return RunnerLost(self.fault.reason)
 
-    def _keep(self, started: Future[RunnerInfo]) -> None:
+    def _supervise(self, started: Future[RunnerInfo]) -> None:
         try:
             info = self._launch()
         except BaseException as error:
@@ -108,8 +110,8 @@ class RankGroup:
         started.set_result(info)
         while not self._is_closed:
             try:
-                if not self._wake.wait(_ROLL_CALL_SECONDS):
-                    self._roll_call()
+                if not self._wake.wait(_HEARTBEAT_SECONDS):
+                    self._heartbeat()
                 elif not self._is_closed:
                     self._restart(info)
             except RunnerLost:
@@ -122,7 +124,7 @@ class RankGroup:
 
     def _restart(self, info: RunnerInfo) -> None:
         self._wake.clear()
-        # The scheduler goes on with the pool that it knows.
+        # The scheduler keeps its block pool, so the new ranks need a KV cache of the same size.
         size = (info.kv_tokens + 1) * info.kv_bytes_per_token / MIB
         self._load = replace(self._load, settings=replace(self._load.settings, kv_cache_mb=size))
         self._launch()

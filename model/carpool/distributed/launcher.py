@@ -15,7 +15,7 @@ from typing import Any
 from carpool.platform import imports
 from carpool.platform.child_processes import die_with_parent
 
-# How long the others get to finish or fail too, once one rank has failed.
+# Once one rank has failed, the others get this long to finish or to fail too.
 _GRACE_SECONDS = 3
 _MPI_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
 
@@ -27,6 +27,8 @@ class RanksBroken(Exception):
 
 
 class RankProcesses:
+    """The child processes of one launch, each with a socket to this one."""
+
     def __init__(self, degree: int, threads: int, send_timeout: float) -> None:
         """The ranks die with the thread that calls this."""
         self._links: list[Connection] = []

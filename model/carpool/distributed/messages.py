@@ -10,22 +10,26 @@ from carpool.settings import Settings
 
 @dataclass(frozen=True)
 class LoadShard:
+    """The first message: which model to load, and which share of it."""
+
     checkpoint: Checkpoint
     settings: Settings
     max_length: int
     rank: int
     degree: int
     rendezvous: str
-    """A file, so that nothing listens for it."""
+    """The ranks meet through this file, so that no port has to be opened."""
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    """One forward pass."""
+
     plan: Plan
-    draws: list[SamplingMetadata]
-    """Empty for every rank but the one that samples."""
+    sampling: list[SamplingMetadata]
+    """It is empty for every rank but the one that samples."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Answered through a collective, so an answer shows that all ranks are alive and in step."""
+    """A health check. Ranks answer it through a collective, which shows that they are in step."""

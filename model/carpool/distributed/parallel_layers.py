@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from carpool.layers.base import linear_from
 
 
-class SummedLinear(nn.Module):
-    """Each rank multiplies its own input features, and the ranks' results are added up."""
+class RowParallelLinear(nn.Module):
+    """A row-parallel linear layer: each rank multiplies its own features, and all are added up."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, features: slice | None) -> None:
         """`features` picks this rank's from an input that is not already split."""
@@ -63,6 +63,8 @@ def _count_own_heads(attention: Any) -> None:
 
 
 class _WithHeads:
+    """A view of a config with another number of attention heads."""
+
     def __init__(self, config: Any, heads: int) -> None:
         self._config = config
         self.num_attention_heads = heads
@@ -91,12 +93,12 @@ def _plain(layer: Any) -> nn.Module:
     bias = None if layer.bias is None else layer.bias.data
     kind = type(layer).__name__
     if kind == "LinearAllreduce":
-        return SummedLinear(weight, bias, features=None)
+        return RowParallelLinear(weight, bias, features=None)
     if kind == "LmHeadLinearAllreduce":
         widths = [0] * dist.get_world_size()
         dist.all_gather_object(widths, weight.shape[1])
         start = sum(widths[: dist.get_rank()])
-        return SummedLinear(weight, bias, slice(start, start + weight.shape[1]))
+        return RowParallelLinear(weight, bias, slice(start, start + weight.shape[1]))
     if kind in ("LinearLayer", "fused_LinearLayer", "GateUpPack_LinearLayer"):
         return linear_from(weight, bias)
     unchanged: nn.Module = layer

@@ -32,7 +32,7 @@ def load_shard(load: LoadShard, device: torch.device) -> tuple[Any, SelfCheck]:
     whole = _block_weights(model)
 
     with _one_block_at_a_time(model, device, dtype):
-        checks = [None if load.rank else SelfCheck(model, device, dtype)]
+        checks = [None if load.rank else SelfCheck(model, device, dtype, load.max_length)]
     dist.broadcast_object_list(checks)
     assert checks[0]
 

@@ -16,7 +16,7 @@ from carpool.distributed.sharding import load_shard
 from carpool.errors import CarpoolError
 from carpool.models.load_errors import as_load_error
 from carpool.platform.devices import choose_device, is_out_of_memory
-from carpool.runner.builder import Builder
+from carpool.runner.builder import RunnerBuilder
 from carpool.runner.local import LocalRunner
 
 log = logging.getLogger("carpool.rank")
@@ -40,9 +40,9 @@ def main() -> None:
     while True:
         message = link.recv()  # Idle here, where there is no timeout.
         if isinstance(message, RunPlan):
-            link.send(_guarded(partial(runner.run, message.plan, message.draws)))
+            link.send(_guarded(partial(runner.run, message.plan, message.sampling)))
         else:
-            link.send(_guarded(partial(_answer_roll_call, device)))
+            link.send(_guarded(partial(_answer_heartbeat, device)))
 
 
 def _load(load: LoadShard) -> LocalRunner:
@@ -59,11 +59,13 @@ def _load(load: LoadShard) -> LocalRunner:
             world_size=load.degree,
             timeout=_COLLECTIVE_TIMEOUT,
         )
-        builder = Builder(*load_shard(load, device), load.settings, load.max_length, load.degree)
+        builder = RunnerBuilder(
+            *load_shard(load, device), load.settings, load.max_length, load.degree
+        )
         return builder.build()
 
 
-def _answer_roll_call(device: torch.device) -> None:
+def _answer_heartbeat(device: torch.device) -> None:
     present = torch.ones(1, device=device)
     dist.all_reduce(present)
     if present.item() != dist.get_world_size():

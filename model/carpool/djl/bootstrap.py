@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from carpool.djl.hosts import DynamicHost, Host, RollingHost
-from carpool.errors import SetupError
+from carpool.errors import Fault, SetupError
 from carpool.models.checkpoint import has_model
 from carpool.platform import imports, resources
 from carpool.service import gateway_secret, status
@@ -29,7 +29,7 @@ _DECIDED_BY_JAVA = (
 
 
 def start(properties: Mapping[str, object]) -> Host | None:
-    """`None` in the extra processes of DJL's MPI mode: the first one launches its own ranks."""
+    """Returns `None` in the extra processes of DJL's MPI mode, as the first launches the ranks."""
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         if str(properties.get("use_passive_workers")).lower() == "false":
             raise SetupError(
@@ -71,14 +71,18 @@ def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
         if key in decided and value != str(decided[key]) and not value.startswith("s3://"):
             log.warning(
                 "Ignoring %s%s=%s: DJL has already acted on %s=%s from serving.properties",
-                *(ENVIRONMENT_PREFIX, key.upper(), value, key, decided[key]),
+                ENVIRONMENT_PREFIX,
+                key.upper(),
+                value,
+                key,
+                decided[key],
             )
     # DJL's launcher sets OMP_NUM_THREADS=1, which would leave all cores but one idle.
     workers = int(str(properties.get("maxWorkers", 1)))
     defaults: dict[str, object] = {"threads": max(1, resources.cores() // workers)}
     if has_model(bundle):
         defaults["model_id"] = str(bundle)
-    if int(str(properties.get("device_id", -1))) > 0:  # One worker per GPU
+    if int(str(properties.get("device_id", -1))) > 0:  # DJL runs one worker on each GPU.
         defaults["device"] = f"cuda:{properties['device_id']}"
     if timeout := os.environ.get("PREDICT_TIMEOUT"):
         defaults["predict_timeout"] = timeout
@@ -86,12 +90,18 @@ def _settings(properties: Mapping[str, object], bundle: Path) -> Settings:
 
 
 def _exit_on_final_fault(service: Service) -> None:
-    """DJL's /ping knows only whether the worker is alive."""
-    while not ((fault := service.engine.fault) and fault.is_final):
+    """Ends the worker, because DJL's /ping knows only whether it is alive."""
+    while not (fault := _final_fault(service)):
         time.sleep(1)
     log.error("Exiting: %s", fault.reason)
-    time.sleep(1)  # For the errors of the requests in flight to leave.
+    time.sleep(1)  # This lets the errors of the open requests reach their callers.
     os._exit(1)
+
+
+def _final_fault(service: Service) -> Fault | None:
+    """A hook that hangs is final here too, as a call that passes `predict_timeout` would be."""
+    fault = service.engine.fault
+    return fault if fault and fault.is_final else service.hooks.fault
 
 
 def _print_metrics(figures: Figures) -> None:

@@ -4,14 +4,13 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 from djl_python import Input, Output
 
 from carpool.errors import Forbidden, TooBig, Unavailable
 from carpool.jobs.job import Job
-from carpool.protocol.request import AnyRequest, Refused
-from carpool.protocol.wire import JSON, RawRequest, Reply
+from carpool.protocol.request import AnyRequest, Request
+from carpool.protocol.wire import ADAPTER_HEADER, JSON, RawRequest, Reply
 from carpool.service import gateway_secret
 from carpool.service.service import Service
 
@@ -19,9 +18,16 @@ _BATCH_KEY = re.compile(r"batch_\d{3}\.")
 _MAX_BATCH = 1000
 # Java closes the link to the worker on an entry above this size.
 _MAX_REPLY_BYTES = int(os.environ.get("MAX_NETTY_BUFFER_SIZE", 20 * 2**20)) - 1024
+# One call that passes predict_timeout ends the server. So each stage of a dynamic batch must end
+# by its share of that time, which also keeps a slow request from using up the others' time.
+_PARSE_SHARE = 0.5
+_RUN_SHARE = 0.9
+_REPLY_SHARE = 0.96
 
 
 class Host(ABC):
+    """The steps of `handle()`, for one of DJL's two modes."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -31,7 +37,7 @@ class Host(ABC):
 
     @abstractmethod
     def parse(self, items: list[Input]) -> list[AnyRequest]:
-        """One request for each item."""
+        """Returns one request for each item."""
 
     @abstractmethod
     def run(self, jobs: list[Job]) -> None: ...
@@ -41,23 +47,30 @@ class Host(ABC):
 
     def _read(self, item: Input) -> AnyRequest:
         if gateway_secret.bypassed(item.get_property(gateway_secret.SECRET_HEADER)):
-            return Refused(
-                Forbidden("this port is private; call the one that carpool serve printed")
-            )
-        body = item.get_content().get("data") or b""
-        headers = item.get_property("Content-Type"), item.get_property("Accept")
-        return self._service.parse(RawRequest(bytes(body), *headers))
+            message = "this port is private; call the one that carpool serve printed"
+            return self._service.refuse(Forbidden(message))
+        raw = RawRequest(
+            bytes(item.get_content().get("data") or b""),
+            content_type=item.get_property("Content-Type"),
+            accept=item.get_property("Accept"),
+            adapter=item.get_property(ADAPTER_HEADER),
+        )
+        return self._service.parse(raw)
 
 
 class DynamicHost(Host):
-    """Java gathers up to `batch_size` requests, and one call answers them all."""
+    """DJL's dynamic mode: Java gathers up to `batch_size` requests, and one call answers all."""
 
-    _give_up_at = 0.0
-    _requests: Sequence[AnyRequest] = ()
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._began = 0.0
+        self._requests: list[AnyRequest] = []
+        seconds = service.settings.predict_timeout
+        self._late = Unavailable(f"the input did not finish within predict_timeout ({seconds} s)")
 
     def begin(self, call: Input) -> None:
-        # One predict_timeout kills the server, so stop with a step's time to spare.
-        self._give_up_at = time.monotonic() + 0.9 * self._service.settings.predict_timeout
+        self._began = time.monotonic()
+        self._service.reply_deadline = None
         # A lone request's headers arrive as they are, and may claim that it is a batch.
         size = call.get_properties().get("batch_size", "")
         is_plausible = size.isdecimal() and 1 < int(size) <= _MAX_BATCH
@@ -65,23 +78,29 @@ class DynamicHost(Host):
             call.get_properties().pop("batch_size", None)
 
     def parse(self, items: list[Input]) -> list[AnyRequest]:
-        self._requests = requests = [self._read(item) for item in items]
-        return requests
+        self._requests = [self._read(item) for item in items]
+        self._service.wait_for_intake(self._deadline(_PARSE_SHARE))
+        for request in self._requests:
+            if isinstance(request, Request) and not request.jobs:
+                self._service.drop(request, self._late)
+        return self._requests
 
     def run(self, jobs: list[Job]) -> None:
         self._service.submit(jobs)
-        longest_step = 0.0
-        while self._service.busy and (now := time.monotonic()) + longest_step < self._give_up_at:
+        deadline, longest_step = self._deadline(_RUN_SHARE), 0.0
+        while self._service.busy and (now := time.monotonic()) + longest_step < deadline:
             self._service.step()
             longest_step = max(longest_step, time.monotonic() - now)
-        seconds = self._service.settings.predict_timeout
-        late = Unavailable(f"the input did not finish within predict_timeout ({seconds} s)")
         for request in self._requests:
-            self._service.drop(request, late)
-        self._requests = ()
+            self._service.drop(request, self._late)
+        self._service.reply_deadline = self._deadline(_REPLY_SHARE)
 
     def output(self, replies: list[Reply]) -> Output:
-        replies = [_within_size_limit(reply) for reply in replies]
+        for request in self._requests:
+            self._service.drop(request)
+        self._requests = []
+        late = Reply.refusal(self._late)
+        replies = [_within_size_limit(reply) if reply.last else late for reply in replies]
         output = Output()
         for index, reply in enumerate(replies):
             output.add(reply.body, batch_index=index)
@@ -95,9 +114,12 @@ class DynamicHost(Host):
             output.add_property(name, value)
         return output
 
+    def _deadline(self, share: float) -> float:
+        return self._began + share * self._service.settings.predict_timeout
+
 
 class RollingHost(Host):
-    """Java calls in a loop with every open request, oldest first, and gets a frame for each."""
+    """DJL's rolling mode: Java calls in a loop with every open request, and each gets a frame."""
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
@@ -112,6 +134,7 @@ class RollingHost(Host):
     def parse(self, items: list[Input]) -> list[AnyRequest]:
         # Items have no ids. Those seen before come first, emptied; the rest are new.
         self._open += [self._read(item) for item in items[len(self._open) :]]
+        self._service.advance_intake()
         return self._open
 
     def run(self, jobs: list[Job]) -> None:

@@ -1,99 +1,140 @@
 """Beam search, a step at a time, with the same choices as transformers makes."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from carpool.generation.decoding import Decoding
+from carpool.generation.decoding import Continuation, Decoding
+from carpool.generation.detokenizer import Detokenizer
+from carpool.generation.logits_processor import TokenHistory
 from carpool.generation.output_processor import OutputProcessor
 from carpool.generation.sampling_params import SamplingParams
 from carpool.jobs.job import Job
-from carpool.plans.sampling import SampledToken, SamplingMetadata
-from carpool.scheduler.base import Scheduler
+from carpool.plans.sampling import BeamGroup, SampledToken, SamplingMetadata
+
+# A beam's tokens are a chain of (earlier chain, token), so that branching copies nothing.
+_Chain: TypeAlias = "tuple[_Chain, SampledToken] | None"
 
 
-class _Beam(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Beam:
+    """A hypothesis that is still growing."""
+
     score: float
-    picks: tuple[SampledToken, ...] = ()
-    parent: int = 0
+    chain: _Chain
+    history: TokenHistory
+    detokenizer: Detokenizer
+    recent_text: str = ""
+    """As much of its text's end as a stop string could begin in."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    """A hypothesis that has ended. Its score includes the length penalty."""
+
+    score: float
+    chain: _Chain
 
 
 class BeamSearch(Decoding):
-    def __init__(self, job: Job, rules: SamplingParams) -> None:
-        self._width = rules.options.beams
-        super().__init__(job, rules, self._width)
-        # Enough that `width` beams go on even if every beam offers every end token.
-        self._candidates = max(2, 1 + len(rules.eos_ids | rules.stop_ids)) * self._width
-        self._length_penalty: float = rules.options["length_penalty"]
-        self._live = [_Beam(0.0)]
-        self._ended: list[_Beam] = []  # the best so far, scored with the length penalty
+    """One input's beams, which are the rows of one sequence."""
 
-    def draws(self) -> list[SamplingMetadata]:
-        draws = [self._rules.draw(row.tokens, n) for n, row in enumerate(self.sequence.rows)]
-        for draw in draws:
-            draw.candidates = self._candidates
-            draw.renormalises = bool(self._rules.profile.defaults.get("renormalize_logits"))
-        return draws
+    def __init__(self, job: Job, params: SamplingParams) -> None:
+        self._merged = merged = params.merged
+        self._width = merged.num_beams
+        super().__init__(job, params, self._width)
+        detokenizer = Detokenizer(params.profile.decode, params.start)
+        self._live = [_Beam(0.0, None, params.logits_processor.initial_history, detokenizer)]
+        self._results: list[_Result] = []
+        self._num_generated = 0
 
-    def advance(self, picks: list[list[SampledToken]], scheduler: Scheduler) -> bool:
-        live = []
-        for rank, beam in enumerate(self._best_continuations(picks)):
-            if not self._ends(beam):
+    def sampling_metadata(self) -> list[SamplingMetadata]:
+        end_tokens = self._merged.ending_tokens
+        group = BeamGroup(
+            num_rows=len(self._live),
+            width=self._width,
+            # With this many, `width` beams go on even if every beam offers every end token.
+            num_candidates=max(2, 1 + len(end_tokens)) * self._width,
+            end_tokens=end_tokens,
+            renormalises=bool(self._params.profile.defaults.get("renormalize_logits")),
+        )
+        rows = []
+        for index, (row, beam) in enumerate(zip(self.sequence.rows, self._live, strict=True)):
+            metadata = self._params.metadata(row.tokens, beam.history, index)
+            metadata.beam_group, metadata.beam_score = group, beam.score
+            rows.append(metadata)
+        return rows
+
+    def update(self, rows: list[list[SampledToken]]) -> Continuation | None:
+        self._num_generated += 1
+        candidates = [(parent, sampled) for parent, row in enumerate(rows) for sampled in row]
+        candidates.sort(key=lambda pair: -(self._live[pair[0]].score + pair[1].score))
+        live: list[_Beam] = []
+        continuation = Continuation([], [])
+        for rank, (parent, sampled) in enumerate(candidates):
+            if len(live) == self._width:
+                break
+            if beam := self._extend(parent, sampled):
                 live.append(beam)
+                continuation.tokens.append(sampled.token)
+                continuation.parents.append(parent)
             elif rank < self._width:
-                self._ended.append(self._penalised(beam))
-        self._ended = _best(self._ended, self._width)
-        self._live = live[: self._width]
-        if not self._live or self._cannot_improve():
-            self._write(self._ended)
-            return True
-        scheduler.branch(self.sequence, [beam.parent for beam in self._live])
-        for row, beam in zip(self.sequence.rows, self._live, strict=True):
-            row.tokens.append(beam.picks[-1].token)
-        return False
+                score = self._penalised(self._live[parent].score + sampled.score)
+                self._results.append(_Result(score, (self._live[parent].chain, sampled)))
+        self._results = _best(self._results, self._width)
+        self._live = [] if live and self._cannot_improve(live[0]) else live
+        return continuation if self._live else None
 
-    def cut_short(self) -> None:
-        self._write(_best([*self._ended, *map(self._penalised, self._live)], self._width))
-
-    def _best_continuations(self, picks: list[list[SampledToken]]) -> list[_Beam]:
-        offers = [(parent, pick) for parent, row in enumerate(picks) for pick in row]
-        offers.sort(key=lambda offer: -(self._live[offer[0]].score + offer[1].rank_score))
-        beams = [
-            _Beam(self._live[parent].score + pick.score, (*self._live[parent].picks, pick), parent)
-            for parent, pick in offers[: self._candidates]
-        ]
-        return _best(beams, self._candidates)
-
-    def _ends(self, beam: _Beam) -> bool:
-        rules, token = self._rules, beam.picks[-1].token
-        if token in rules.eos_ids or token in rules.stop_ids or len(beam.picks) == rules.max_new:
-            return True
-        if not rules.asked.stop:
-            return False
-        lead = rules.start[-1:]
-        text = rules.profile.decode(lead + [pick.token for pick in beam.picks])
-        new_text = text[len(rules.profile.decode(lead)) :]
-        return any(stop in new_text for stop in rules.asked.stop)
-
-    def _penalised(self, beam: _Beam, length: int = 0) -> _Beam:
-        length = length or max(1, len(beam.picks))
-        return beam._replace(score=beam.score / length**self._length_penalty)
-
-    def _cannot_improve(self) -> bool:
-        if len(self._ended) < self._width:
-            return False
-        early_stopping = self._rules.options["early_stopping"]
-        may_use_all = early_stopping == "never" and self._length_penalty > 0
-        hope = self._penalised(self._live[0], self._rules.max_new if may_use_all else 0)
-        return early_stopping is True or hope.score <= self._ended[-1].score
-
-    def _write(self, beams: list[_Beam]) -> None:
-        for number, answer in enumerate(self.job.answers):
-            writer = OutputProcessor(answer, self._rules)
+    def finish(self) -> Iterator[int]:
+        unfinished = [_Result(self._penalised(beam.score), beam.chain) for beam in self._live]
+        results = _best(self._results + unfinished, self._width)
+        for index, answer in enumerate(self.job.answers):
+            output = OutputProcessor(answer, self._params)
             # Forced tokens can leave fewer distinct beams than were asked for.
-            for pick in beams[min(number, len(beams) - 1)].picks:
+            for sampled in _unroll(results[min(index, len(results) - 1)].chain):
                 if not answer.finish_reason:
-                    writer.add(pick)
-            writer.cut_short()
+                    output.add(sampled)
+                    yield 1 + len(sampled.alternatives)
+            output.cut_short()
+
+    def _extend(self, parent: int, sampled: SampledToken) -> _Beam | None:
+        """Returns the beam with one more token, or `None` if that token ends it."""
+        beam, token, merged = self._live[parent], sampled.token, self._merged
+        is_end_token = token in merged.eos_ids or token in merged.stop_ids
+        if is_end_token or self._num_generated == self._params.max_new:
+            return None
+        detokenizer, text = beam.detokenizer, ""
+        if stops := merged.stop_strings:
+            detokenizer = copy(detokenizer)
+            text = beam.recent_text + detokenizer.add(token)
+            if stops.find(text + detokenizer.rest(), len(beam.recent_text)) is not None:
+                return None
+            text = text[-stops.longest :]
+        tokens = self.sequence.rows[parent].tokens
+        history = self._params.logits_processor.advance(beam.history, tokens, token)
+        return _Beam(beam.score + sampled.score, (beam.chain, sampled), history, detokenizer, text)
+
+    def _penalised(self, score: float, length: int = 0) -> float:
+        length = length or max(1, self._num_generated)
+        return float(score / length ** self._merged["length_penalty"])
+
+    def _cannot_improve(self, best_live: _Beam) -> bool:
+        if len(self._results) < self._width:
+            return False
+        early_stopping = self._merged["early_stopping"]
+        may_use_all = early_stopping == "never" and self._merged["length_penalty"] > 0
+        hope = self._penalised(best_live.score, self._params.max_new if may_use_all else 0)
+        return early_stopping is True or hope <= self._results[-1].score
 
 
-def _best(beams: list[_Beam], count: int) -> list[_Beam]:
-    return sorted(beams, key=lambda beam: -beam.score)[:count]
+def _best(results: list[_Result], count: int) -> list[_Result]:
+    return sorted(results, key=lambda result: -result.score)[:count]
+
+
+def _unroll(chain: _Chain) -> list[SampledToken]:
+    tokens = []
+    while chain:
+        chain, sampled = chain
+        tokens.append(sampled)
+    return tokens[::-1]

@@ -1,77 +1,91 @@
-"""How one sequence grows: the draws it asks for, and what it does with the picks."""
+"""How one sequence grows: what it asks of the sampler, and what it does with the result."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from carpool.generation.grammars import Constraint
+from carpool.generation.grammars import GrammarState
 from carpool.generation.ngram_proposer import NgramProposer
 from carpool.generation.output_processor import OutputProcessor
 from carpool.generation.sampling_params import SamplingParams
-from carpool.jobs.job import Answer, Job
+from carpool.jobs.job import Job
 from carpool.plans.sampling import SampledToken, SamplingMetadata
-from carpool.scheduler.base import Scheduler
 from carpool.scheduler.sequence import Row, Sequence
 
 
+class Continuation(NamedTuple):
+    """A sequence's next rows: each one's new token, and the index of the row that it continues."""
+
+    tokens: list[int]
+    parents: list[int]
+
+
 class Decoding(ABC):
-    def __init__(self, job: Job, rules: SamplingParams, width: int) -> None:
+    """A decoding strategy at work on one sequence."""
+
+    def __init__(self, job: Job, params: SamplingParams, width: int) -> None:
         self.job = job
-        self._rules = rules
-        max_length = len(rules.start) + rules.max_new
-        row = Row(list(rules.start), salt=job.parameters.cache_salt)
-        self.sequence = Sequence(job.request_id, [row], max_length, width, rules.source)
+        self._params = params
+        row = Row(params.start, block_keys=params.block_keys, salt=job.parameters.cache_salt)
+        max_length = len(params.start) + params.max_new
+        self.sequence = Sequence(job.request_id, [row], max_length, width, params.source)
 
     @abstractmethod
-    def draws(self) -> list[SamplingMetadata]:
-        """One for each row."""
+    def sampling_metadata(self) -> list[SamplingMetadata]:
+        """Returns an entry for each row."""
 
     @abstractmethod
-    def advance(self, picks: list[list[SampledToken]], scheduler: Scheduler) -> bool:
-        """Takes each row's candidates, and says whether the sequence has ended."""
-
-    def guess(self, cost_per_token: float) -> list[int]:
-        """Tokens that may well come next."""
-        return []
-
-    def draw_after(self, guessed: list[int]) -> SamplingMetadata:
-        raise NotImplementedError
+    def update(self, rows: list[list[SampledToken]]) -> Continuation | None:
+        """Takes each row's sampled tokens. Returns `None` if the sequence has ended."""
 
     @abstractmethod
-    def cut_short(self) -> None: ...
+    def finish(self) -> Iterator[int] | None:
+        """Ends the job's answers with what there is.
+
+        If that takes long, it returns an iterator that does it, and yields the tokens written.
+        """
 
 
 class SingleRow(Decoding):
-    """Greedy search or sampling."""
+    """Greedy search or sampling, for one answer."""
 
     def __init__(
-        self, job: Job, rules: SamplingParams, number: int, constraint: Constraint | None
+        self, job: Job, params: SamplingParams, answer_index: int, grammar: GrammarState | None
     ) -> None:
-        super().__init__(job, rules, width=1)
-        self._number = number
-        self._constraint = constraint
-        self._answer: Answer = job.answers[number]
-        self._writer = OutputProcessor(self._answer, rules)
-        self._lookup = NgramProposer()
+        super().__init__(job, params, width=1)
+        self._answer_index = answer_index
+        self._grammar = grammar
+        self._answer = job.answers[answer_index]
+        self._output = OutputProcessor(self._answer, params)
+        self._history = params.logits_processor.initial_history
+        self.proposer = NgramProposer()
+        self.may_speculate = not grammar  # A grammar's mask for a later token is not known yet.
 
-    def draws(self) -> list[SamplingMetadata]:
-        allowed = self._constraint.allowed if self._constraint else None
-        return [self._rules.draw(self.sequence.rows[0].tokens, self._number, allowed)]
+    def sampling_metadata(self) -> list[SamplingMetadata]:
+        allowed = self._grammar.allowed if self._grammar else None
+        tokens = self.sequence.rows[0].tokens
+        return [self._params.metadata(tokens, self._history, self._answer_index, allowed)]
 
-    def advance(self, picks: list[list[SampledToken]], scheduler: Scheduler) -> bool:
-        pick = picks[0][0]
-        self.sequence.rows[0].tokens.append(pick.token)
-        if self._constraint:
-            self._constraint.advance(pick.token)
-        self._writer.add(pick, bool(self._constraint and self._constraint.is_complete))
-        return self._answer.finish_reason is not None
+    def draft_metadata(self, drafts: list[int]) -> list[SamplingMetadata]:
+        """Returns what the row would ask of the sampler after each of these tokens."""
+        tokens, history = list(self.sequence.rows[0].tokens), self._history
+        metadata = []
+        for token in drafts:
+            history = self._params.logits_processor.advance(history, tokens, token)
+            tokens.append(token)
+            metadata.append(self._params.metadata(tokens, history, self._answer_index))
+        return metadata
 
-    def guess(self, cost_per_token: float) -> list[int]:
-        if self._constraint:  # Its mask for a later token is not known yet.
-            return []
-        room = self.sequence.max_length - self.sequence.length - 1
-        return self._lookup.guess(self.sequence.rows[0].tokens, cost_per_token)[:room]
+    def update(self, rows: list[list[SampledToken]]) -> Continuation | None:
+        ((sampled,),) = rows
+        if self._grammar:
+            self._grammar = self._grammar.advance(sampled.token)
+        self._output.add(sampled, bool(self._grammar and self._grammar.is_complete))
+        if self._answer.finish_reason:
+            return None
+        tokens = self.sequence.rows[0].tokens
+        self._history = self._params.logits_processor.advance(self._history, tokens, sampled.token)
+        return Continuation([sampled.token], [0])
 
-    def draw_after(self, guessed: list[int]) -> SamplingMetadata:
-        return self._rules.draw(self.sequence.rows[0].tokens + guessed, self._number)
-
-    def cut_short(self) -> None:
-        self._writer.cut_short()
+    def finish(self) -> None:
+        self._output.cut_short()

@@ -1,32 +1,41 @@
 """Checks one input against the model, and sets up the decodings that will answer it."""
 
 import secrets
+from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from carpool.generation import prompts
 from carpool.generation.beams import BeamSearch
 from carpool.generation.decoding import Decoding, SingleRow
-from carpool.generation.grammars import ConstraintCompiler
-from carpool.generation.lengths import Limit, fit
+from carpool.generation.grammars import GrammarCompiler
+from carpool.generation.lengths import LengthLimit, fit
+from carpool.generation.merged_parameters import MergedParameters
 from carpool.generation.profile import ModelProfile
-from carpool.generation.sampling_params import MergedParameters, SamplingParams
+from carpool.generation.sampling_params import SamplingParams
 from carpool.jobs.chat import Chat
 from carpool.jobs.job import Answer, Job
-from carpool.scheduler.base import Scheduler
+from carpool.jobs.parameters import Parameters
 from carpool.settings import Settings
 
 _SEED_BITS = 53  # A JavaScript client can send back no more.
 
 
 class InputProcessor:
-    def __init__(self, profile: ModelProfile, scheduler: Scheduler, settings: Settings) -> None:
+    """Tokenises prompts, fits their lengths and compiles grammars. Any thread may call it."""
+
+    def __init__(
+        self, profile: ModelProfile, kv_capacity: Callable[[int], int], settings: Settings
+    ) -> None:
         self._profile = profile
-        self._scheduler = scheduler
+        self._kv_capacity = kv_capacity
         self._settings = settings
-        self._constraints = ConstraintCompiler(profile)
+        self._grammars = GrammarCompiler(profile)
+        # An entry keeps its parameters alive, so their id cannot be reused while it is here.
+        self._merged: WeakValueDictionary[int, MergedParameters] = WeakValueDictionary()
 
     def prepare(self, job: Job) -> list[Decoding]:
         asked, profile = job.parameters, self._profile
-        options = MergedParameters(asked, profile, is_chat=isinstance(job.prompt, Chat))
+        merged = self._merge(asked, is_chat=isinstance(job.prompt, Chat))
         may_truncate = self._settings.truncate if asked.truncate is None else bool(asked.truncate)
         whole = prompts.encode(job.prompt, profile, may_truncate)
         default_new = (
@@ -34,27 +43,33 @@ class InputProcessor:
             or profile.usual_new_tokens
             or job.default_new_tokens
         )
-        fitted = fit(whole, asked, default_new, self.limit(options.beams), may_truncate, profile)
+        limit = self.limit(merged.num_beams)
+        lengths = fit(whole, asked, default_new, limit, may_truncate, profile)
         seed = secrets.randbits(_SEED_BITS) if asked.seed is None else asked.seed
-        rules = SamplingParams(options, fitted, seed)
-        constraint = self._constraints.compile(asked.grammar) if asked.grammar else None
+        params = SamplingParams(merged, lengths, seed)
+        grammar = self._grammars.compile(asked.grammar) if asked.grammar else None
 
-        job.prompt_tokens = len(fitted.prompt)
-        job.seed = seed if rules.sampling else asked.seed
-        job.answers = [Answer() for _ in range(rules.returns)]
+        job.prompt_tokens = len(lengths.prompt)
+        job.seed = seed if merged.filters else asked.seed
+        job.answers = [Answer() for _ in range(merged.num_answers)]
         if asked.return_full_text and not profile.is_encoder_decoder:
             job.prompt_text = job.prompt if isinstance(job.prompt, str) else profile.decode(whole)
-        if options.beams > 1:
-            return [BeamSearch(job, rules)]
-        return [
-            SingleRow(job, rules, number, constraint.copy() if constraint else None)
-            for number in range(rules.returns)
-        ]
+        if merged.num_beams > 1:
+            return [BeamSearch(job, params)]
+        return [SingleRow(job, params, index, grammar) for index in range(merged.num_answers)]
 
-    def limit(self, beams: int = 1) -> Limit:
-        """The model's context, or less if that much would not fit in memory."""
+    def limit(self, num_beams: int = 1) -> LengthLimit:
+        """Returns the model's context, or less if that much would not fit in memory."""
         caches = 2 if self._profile.is_encoder_decoder else 1
-        in_memory = self._scheduler.capacity(beams) // caches
-        if in_memory < self._profile.max_length:
-            return Limit(in_memory, "kv_cache_mb" + (f", shared by {beams} beams" * (beams > 1)))
-        return Limit(self._profile.max_length, "max_model_len")
+        in_memory = self._kv_capacity(num_beams) // caches
+        if in_memory >= self._profile.max_length:
+            return LengthLimit(self._profile.max_length, "max_model_len")
+        if num_beams > 1:
+            return LengthLimit(in_memory, f"kv_cache_mb, shared by {num_beams} beams")
+        return LengthLimit(in_memory, "kv_cache_mb")
+
+    def _merge(self, asked: Parameters, is_chat: bool) -> MergedParameters:
+        merged = self._merged.get(id(asked))
+        if merged is None:
+            merged = self._merged[id(asked)] = MergedParameters(asked, self._profile, is_chat)
+        return merged

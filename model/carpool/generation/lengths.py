@@ -9,7 +9,9 @@ from carpool.jobs.parameters import Parameters
 
 
 @dataclass(frozen=True)
-class Limit:
+class LengthLimit:
+    """The most tokens in a prompt plus its answer, and the setting that says so."""
+
     tokens: int
     name: str
 
@@ -18,7 +20,9 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedLengths:
+    """A prompt that fits, and the bounds of its answer's length."""
+
     prompt: list[int]
     max_new: int
     min_new: int
@@ -28,10 +32,10 @@ def fit(
     prompt: list[int],
     asked: Parameters,
     default_new: int,
-    limit: Limit,
+    limit: LengthLimit,
     may_truncate: bool,
     profile: ModelProfile,
-) -> Fit:
+) -> FittedLengths:
     _check_order(asked)
     if not isinstance(asked.truncate, bool) and asked.truncate:
         prompt = truncate(prompt, asked.truncate, profile)
@@ -66,7 +70,7 @@ def fit(
         wanted = asked.max_length - given
     else:
         wanted = max(wanted, (asked.min_length or 0) - given)
-    return Fit(prompt, min(wanted, room), _min_new(asked, given, profile))
+    return FittedLengths(prompt, min(wanted, room), _min_new(asked, given, profile))
 
 
 def _min_new(asked: Parameters, given: int, profile: ModelProfile) -> int:
@@ -86,7 +90,7 @@ def _check_order(asked: Parameters) -> None:
             raise BadRequest(f"min_{unit} ({least}) is above max_{unit} ({most})")
 
 
-def _too_long(length: int, asked: Parameters, limit: Limit, profile: ModelProfile) -> str:
+def _too_long(length: int, asked: Parameters, limit: LengthLimit, profile: ModelProfile) -> str:
     if asked.max_new_tokens and length < limit.tokens and not profile.is_encoder_decoder:
         return (
             f"the prompt's {length} tokens plus max_new_tokens ({asked.max_new_tokens}) pass "

@@ -1,8 +1,5 @@
 """Loads a checkpoint into a runner, in this process or across ranks."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
 
 from carpool.distributed.degrees import choose_degree
@@ -12,25 +9,28 @@ from carpool.models.checkpoint import Checkpoint
 from carpool.models.load_errors import as_load_error
 from carpool.platform.devices import choose_device, choose_dtype
 from carpool.runner.base import Runner
-from carpool.runner.builder import Builder, FastPathFailed
+from carpool.runner.builder import RunnerBuilder
+from carpool.runner.fallbacks import load_with_fallbacks
 from carpool.runner.self_check import SelfCheck
 from carpool.settings import Settings
 
 
-def load_runner(checkpoint: Checkpoint, settings: Settings, max_length: int) -> Runner:
+def load_runner(
+    checkpoint: Checkpoint, settings: Settings, max_length: int
+) -> tuple[Runner, list[str]]:
+    """Returns the runner, and the settings whose speed-ups failed their self-checks."""
     degree = choose_degree(checkpoint.config(), settings)
-    while True:
-        try:
-            with as_load_error(f"cannot run {settings.model_id}"):
-                if degree > 1:
-                    return RankGroup(checkpoint, settings, max_length, degree)
-                return _local_builder(checkpoint, settings, max_length).build()
-        except FastPathFailed as failed:
-            off: dict[str, Any] = {str(failed): False}
-            settings = replace(settings, **off)
+
+    def load(chosen: Settings) -> Runner:
+        if degree > 1:
+            return RankGroup(checkpoint, chosen, max_length, degree)
+        return _local_builder(checkpoint, chosen, max_length).build()
+
+    with as_load_error(f"cannot run {settings.model_id}"):
+        return load_with_fallbacks(load, settings)
 
 
-def _local_builder(checkpoint: Checkpoint, settings: Settings, max_length: int) -> Builder:
+def _local_builder(checkpoint: Checkpoint, settings: Settings, max_length: int) -> RunnerBuilder:
     config, device = checkpoint.config(), choose_device(settings)
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -40,4 +40,4 @@ def _local_builder(checkpoint: Checkpoint, settings: Settings, max_length: int) 
     model = checkpoint.model(
         auto_class(config), dtype=dtype, device_map=device, **attention_options(config)
     )
-    return Builder(model, SelfCheck(model, device, dtype), settings, max_length)
+    return RunnerBuilder(model, SelfCheck(model, device, dtype, max_length), settings, max_length)

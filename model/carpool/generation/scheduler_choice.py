@@ -11,7 +11,7 @@ from carpool.scheduler.padded import PaddedScheduler
 def make_scheduler(info: RunnerInfo, max_length: int, reuse_prefixes: bool) -> Scheduler:
     if not info.packed:
         return PaddedScheduler(
-            info.kv_tokens, info.max_rows, info.max_tokens, max_length, info.may_pad
+            info.kv_tokens, info.max_rows, info.max_tokens, max_length, info.max_padded_length
         )
     num_blocks = info.kv_tokens // BLOCK_SIZE
     pool = BlockPool(num_blocks, info.resident_tokens // BLOCK_SIZE, reuse_prefixes)

@@ -1,58 +1,65 @@
-"""Checks guessed tokens in the pass that makes the next one.
+"""Speculative decoding: draft tokens are checked in the pass that makes the next token.
 
-A guessed token rides as one more row over the same KV blocks, with the draw that its position
-would have had anyway. So the answer is unchanged, greedy or sampled.
+A draft token is one more row over its sequence's KV blocks, sampled as its position would have
+been anyway. So the answer is unchanged, greedy or sampled, and the runner needs nothing new.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-from carpool.generation.decoding import Decoding
+from carpool.generation.decoding import Decoding, SingleRow
 from carpool.plans.forward import PackedPlan, Span
-from carpool.plans.sampling import SampledTokens, SamplingMetadata
+from carpool.plans.sampling import SampledToken, SampledTokens
 from carpool.scheduler.base import Scheduler, SchedulerOutput
 from carpool.scheduler.cost_model import CostModel
 
-# In a larger pass there is no idle arithmetic to spend.
-_MOST_TOKENS = 4
+# A pass with more tokens than this has no idle arithmetic to spend on drafts.
+_MAX_PASS_TOKENS = 4
 
 
 class DraftTokens:
-    """Adds its rows to the step's plan."""
+    """The tokens that are proposed for one sequence in one pass, and the rows that check them."""
 
-    def __init__(
-        self,
-        step: SchedulerOutput,
-        ready: Collection[Decoding],
-        scheduler: Scheduler,
-        cost: CostModel,
-        is_wanted: bool,
-    ) -> None:
-        self._scheduler = scheduler
-        self._guessed: list[tuple[Decoding, int, list[int]]] = []
-        self.draws: list[SamplingMetadata] = []
-        if not is_wanted or not isinstance(step.plan, PackedPlan) or step.tokens > _MOST_TOKENS:
-            return
-        # The tokens that the batch would have made in the time that one more adds to its pass.
-        cost_per_token = step.tokens / (cost.overhead_tokens + step.tokens)
-        spare = min(scheduler.max_rows, scheduler.token_budget) - step.tokens
-        for decoding in ready:
-            sequence = decoding.sequence
-            tokens = decoding.guess(cost_per_token)[: max(0, spare - len(self.draws))]
-            if tokens and scheduler.allocate_draft_slots(sequence, len(tokens)):
-                self._guessed.append((decoding, sequence.length, tokens))
-                for n, token in enumerate(tokens):
-                    blocks = sequence.rows[0].blocks
-                    step.plan.spans.append(Span([token], sequence.length + n, blocks, True))
-                    self.draws.append(decoding.draw_after(tokens[: n + 1]))
+    def __init__(self, decoding: SingleRow, tokens: list[int]) -> None:
+        self.decoding = decoding
+        self.tokens = tokens
+        self._start = decoding.sequence.length
+        blocks = decoding.sequence.rows[0].blocks
+        self.spans = [
+            Span([token], position, blocks, sampled=True)
+            for position, token in enumerate(tokens, self._start)
+        ]
+        self.sampling = decoding.draft_metadata(tokens)
 
-    def confirmed(self, picks: list[SampledTokens]) -> Iterator[tuple[Decoding, SampledTokens]]:
-        """The pick after each token that was guessed right. Apply each before taking the next."""
-        remaining = iter(picks)
-        for decoding, start, tokens in self._guessed:
-            sequence, own = decoding.sequence, [next(remaining) for _ in tokens]
-            for n, pick in enumerate(own):
-                is_right = sequence.rows[0].tokens[start:] == tokens[: n + 1]
-                if not (is_right and pick and sequence in self._scheduler.running):
-                    break
-                self._scheduler.accept_draft_tokens(sequence, 1)
-                yield decoding, pick
+    def accept(
+        self, sampled: list[SampledTokens], scheduler: Scheduler
+    ) -> Iterator[list[SampledToken]]:
+        """Yields the token after each draft that was right. Append each before taking the next."""
+        sequence = self.decoding.sequence
+        for count, row in enumerate(sampled, 1):
+            is_right = sequence.rows[0].tokens[self._start :] == self.tokens[:count]
+            if not (is_right and row and sequence in scheduler.running):
+                return
+            scheduler.accept_draft_token(sequence)
+            yield row
+
+
+def propose_drafts(
+    output: SchedulerOutput, sampling: list[Decoding], scheduler: Scheduler, cost: CostModel
+) -> list[DraftTokens]:
+    num_tokens = output.num_tokens
+    if not isinstance(output.plan, PackedPlan) or num_tokens > _MAX_PASS_TOKENS:
+        return []
+    # This is how many tokens the batch would have made in the time that one draft adds to it.
+    cost_per_token = num_tokens / (cost.overhead_tokens + num_tokens)
+    spare = min(scheduler.max_rows, scheduler.token_budget) - num_tokens
+    drafts = []
+    for decoding in sampling:
+        if not isinstance(decoding, SingleRow) or not decoding.may_speculate:
+            continue
+        sequence = decoding.sequence
+        room = max(0, min(spare, sequence.max_length - sequence.length - 1))
+        tokens = decoding.proposer.propose(sequence.rows[0].tokens, cost_per_token)[:room]
+        if tokens and scheduler.allocate_draft_slots(sequence, len(tokens)):
+            drafts.append(DraftTokens(decoding, tokens))
+            spare -= len(tokens)
+    return drafts

@@ -3,17 +3,44 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from carpool.errors import BadRequest, quote, unknown
 
+_MAX_FIELDS = 256
+
+
+def _stop_at_first_error(schema: object) -> None:
+    """Only the first error is reported, and a list of a million would take a gigabyte."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        _stop_at_first_error(part)
+
 
 class Fields(BaseModel):
+    """The base of every object that a request holds."""
+
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
     aliases: ClassVar[Mapping[str, str]] = {}
     neutral: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Options that clients send by default, and the values at which they ask for nothing."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_size(cls, given: object) -> object:
+        if isinstance(given, dict) and len(given) > _MAX_FIELDS:
+            raise ValueError(f"has {len(given)} fields, which is far too many")
+        return given
 
     @classmethod
     def parse(cls, given: object, spelled: Mapping[str, str] | None = None) -> Self:

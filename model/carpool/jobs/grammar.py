@@ -9,6 +9,8 @@ MAX_GRAMMAR_CHARS = 100_000
 
 @dataclass(frozen=True)
 class Grammar:
+    """A grammar as the caller wrote it, not yet compiled."""
+
     kind: Literal["json", "regex", "choice"]
     source: str
     """A JSON schema, a regular expression, or the choices as a JSON list."""

@@ -14,6 +14,8 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True, slots=True)
 class Alternative:
+    """One of the likeliest tokens at some position."""
+
     id: int
     spelling: str
     logprob: float
@@ -21,6 +23,8 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One generated token."""
+
     id: int
     text: str
     """What this token adds to the answer. Half a character or a possible stop string waits."""
@@ -33,6 +37,8 @@ class Token:
 
 @dataclass
 class Answer:
+    """One generated text. An input has several if it asks for several returns."""
+
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -42,19 +48,24 @@ class Answer:
 
     @property
     def generated(self) -> list[Token]:
-        """Without the stand-in that carries held-back text when a deadline ends the answer."""
+        """The tokens, less the stand-in that carries held-back text at a deadline."""
         return [token for token in self.tokens if token.id != NO_TOKEN]
 
 
 @dataclass(eq=False)
 class Job:
+    """One input and what has become of it.
+
+    A dialect sets the first group of fields. The engine and the service fill in the second.
+    """
+
     prompt: object
     parameters: Parameters
     default_new_tokens: int = 0
     options: object = None
     """A one-pass task's parameters, which only the task can check."""
     request_id: int = 0
-    """The request that this input came in. Callers share the batch fairly."""
+    """The request that this input came in. Requests share the batch fairly."""
     index: int = 0
     arrived: float = field(default_factory=time.monotonic)
 

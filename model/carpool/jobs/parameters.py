@@ -10,19 +10,25 @@ from carpool.jobs.grammar import Grammar, parse_grammar
 
 MAX_ROWS = 128
 MAX_ALTERNATIVES = 20
+MAX_IDS = 1024
 
 
 def _as_list(value: object) -> object:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list):
+        return value
+    return list(value) if isinstance(value, tuple) else [value]
 
 
-TokenIds = Annotated[list[NonNegativeInt], BeforeValidator(_as_list), Field(max_length=1024)]
+# A length comes before the validator, so that pydantic checks it before the items.
+TokenIds = Annotated[list[NonNegativeInt], Field(max_length=MAX_IDS), BeforeValidator(_as_list)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-StopStrings = Annotated[list[StopString], BeforeValidator(_as_list), Field(max_length=64)]
+StopStrings = Annotated[list[StopString], Field(max_length=64), BeforeValidator(_as_list)]
 Length = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Parameters(Fields):
+    """The generation parameters of one input."""
+
     aliases: ClassVar[Mapping[str, str]] = {
         "stop_sequences": "stop",
         "stop_strings": "stop",
@@ -58,7 +64,7 @@ class Parameters(Fields):
     no_repeat_ngram_size: Length | None = None
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_IDS)
     grammar: Annotated[Grammar | None, BeforeValidator(parse_grammar)] = None
 
     stop: StopStrings = Field([])
@@ -111,6 +117,8 @@ class Parameters(Fields):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _read_token_ids(cls, value: Any) -> object:
+        if isinstance(value, dict) and len(value) > MAX_IDS:
+            raise ValueError(f"may have at most {MAX_IDS} items, not {len(value)}")
         if not isinstance(value, dict) or not all(str(key).isdecimal() for key in value):
             raise ValueError("must map token ids to numbers from -100 to 100")
         return {int(key): bias for key, bias in value.items()}

@@ -1,22 +1,24 @@
-"""Weights as integers, with a scale for every 64. No scale depends on what shares a batch."""
+"""Weight-only int8, in torch and Triton."""
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
 
 from carpool.kernels.formats import GROUP
+from carpool.layers.base import ConvertedLinear
 from carpool.layers.quantization import quantise
 
-# Above this, the product's time is arithmetic, and widening the weights first costs little.
+# With more rows, arithmetic takes most of the time, and widening the weights first costs little.
 _MOST_KERNEL_ROWS = 64
 
 
-class Int8Linear(nn.Module):
-    """For a GPU, or a CPU without the native kernels. Activations stay as they are."""
+class Int8Linear(ConvertedLinear):
+    """A linear layer with int8 weights, for a GPU or for a CPU without the native kernels.
+
+    Activations stay as they are.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, with_triton: bool = False) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.weight = weight.new_empty(0)
+        super().__init__(weight)
         self._bias = None if bias is None else bias.detach()
         self._integers, self._scales = quantise(weight.detach())
         self._with_triton = with_triton

@@ -12,6 +12,8 @@ from carpool.kernels.cpu.library import kernels
 
 
 class NativeGelu(nn.Module):
+    """The exact GELU, on the C++ kernel."""
+
     def forward(self, hidden: Tensor) -> Tensor:
         if hidden.dtype != torch.float32 or not hidden.is_contiguous():
             return nn.functional.gelu(hidden)

@@ -1,24 +1,19 @@
 """A linear layer on the native kernel, with its weights in the fewest bytes that lose nothing."""
 
-from ctypes import Structure, addressof, c_int64, c_void_p
+from ctypes import addressof
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from carpool.kernels.cpu.library import kernels
+from carpool.kernels.cpu.structs import Weights
 from carpool.kernels.formats import GROUP
+from carpool.layers.base import ConvertedLinear
 from carpool.layers.quantization import fits_in, quantise
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int16)
 _NARROW = (torch.float16, torch.bfloat16)  # The first is the quicker to widen.
-
-
-class Weights(Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("panels", "scales", "bias")),
-        *((name, c_int64) for name in ("inputs", "outputs", "format")),
-    )
 
 
 def rounded_bytes(rows: int, inputs: int) -> int:
@@ -26,14 +21,14 @@ def rounded_bytes(rows: int, inputs: int) -> int:
     return rows * (64 + 2 * (inputs + GROUP))
 
 
-class NativeLinear(nn.Module):
+class NativeLinear(ConvertedLinear):
+    """A linear layer on the C++ kernel. Its weights are panels of columns; see linear.h."""
+
     def __init__(
         self, weight: Tensor, bias: Tensor | None, rounded_to: torch.dtype | None = None
     ) -> None:
-        super().__init__()
-        self.out_features, self.in_features = outputs, inputs = weight.shape
-        # Some models read a layer's dtype from its weight. Any real use of this one will fail.
-        self.weight = weight.new_empty(0)
+        super().__init__(weight)
+        outputs, inputs = weight.shape
         width = kernels().panel_width()
         weight, spare = weight.detach(), -outputs % width
         weight = pad(weight, (0, 0, 0, spare)) if spare else weight
@@ -50,8 +45,14 @@ class NativeLinear(nn.Module):
             if weight.dtype == torch.bfloat16:
                 panels = panels.unflatten(2, (2, -1)).mT
         self.panels = panels.contiguous()
-        pointers = (tensor.data_ptr() for tensor in (self.panels, self._scales, self._bias))
-        self.described = Weights(*pointers, inputs, outputs, _FORMATS.index(weight.dtype))
+        self.struct = Weights(
+            panels=self.panels.data_ptr(),
+            scales=self._scales.data_ptr(),
+            bias=self._bias.data_ptr(),
+            inputs=inputs,
+            outputs=outputs,
+            format=_FORMATS.index(weight.dtype),
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
         if hidden.dtype != torch.float32 or hidden.shape[-1] != self.in_features:
@@ -61,6 +62,12 @@ class NativeLinear(nn.Module):
         scratch = output
         if self._scales.numel():
             scratch = torch.empty(rounded_bytes(rows, self.in_features), dtype=torch.uint8)
-        pointers = hidden.data_ptr(), output.data_ptr(), scratch.data_ptr()
-        kernels().linear(addressof(self.described), *pointers, rows, torch.get_num_threads())
+        kernels().linear(
+            addressof(self.struct),
+            hidden.data_ptr(),
+            output.data_ptr(),
+            scratch.data_ptr(),
+            rows,
+            torch.get_num_threads(),
+        )
         return output

@@ -1,8 +1,9 @@
 """Lays linear weights out once, as the CPU's kernels read them, instead of on every product."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from carpool.layers.base import ConvertedLinear
 from carpool.layers.quantization import fits_in
 
 _TYPICAL_ROWS = 32
@@ -18,12 +19,11 @@ def why_not(dtype: torch.dtype) -> str | None:
     return None
 
 
-class PrepackedLinear(nn.Module):
+class PrepackedLinear(ConvertedLinear):
+    """A linear layer on torch's own CPU kernels, oneDNN or FBGEMM."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        # Some models read a layer's dtype from its weight. Any real use of this one will fail.
-        self.weight = weight.new_empty(0)
+        super().__init__(weight)
         self._bias = None if bias is None else bias.detach()
         weight = weight.detach().contiguous()
         has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")

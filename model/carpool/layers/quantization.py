@@ -6,12 +6,12 @@ from torch.nn.functional import pad
 
 from carpool.kernels.formats import GROUP
 
-# So that a group's products with any 16-bit inputs add up within 32 bits.
+# If a group's sizes add up to this at most, its products with 16-bit inputs fit in 32 bits.
 _MOST_SUM = 2**16 - GROUP
 
 
 def quantise(weight: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
-    """Integers, padded to whole groups, and a float32 scale for each row and group."""
+    """Returns integers, padded to whole groups, and a float32 scale for each row and group."""
     groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     sizes = groups.abs()
     scales = torch.maximum(
@@ -27,10 +27,10 @@ _FLOAT32_ROUNDING = 2**-24
 
 
 def fits_in(weight: Tensor, narrow: torch.dtype) -> bool:
-    """Most checkpoints were saved in 16 bits, so their float32 weights carry nothing more.
+    """Whether the narrower type moves the weights less than float32's own rounding does.
 
-    Reading half the bytes nearly doubles the speed of a small batch. The arithmetic stays in
-    float32, and the layout is used only if it moves the weights less than float32's own rounding.
+    Most checkpoints were saved in 16 bits, so their float32 weights carry nothing more. Reading
+    half the bytes nearly doubles the speed of a small batch, and the arithmetic stays in float32.
     """
     return weight.dtype == torch.float32 and all(
         part.to(narrow).float().sub_(part).norm() <= _FLOAT32_ROUNDING * part.norm()

@@ -7,6 +7,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from carpool.settings import Settings
 
+_INDEX_THRESHOLDS = ("attention_chunk_size", "floor_scale", "index_topk", "keep_window_size")
+_POSITION_THRESHOLDS = ("sliding_window", "window_size", "original_max_position_embeddings")
+
 
 def auto_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
@@ -43,7 +46,7 @@ def kv_heads(config: Any) -> int:
 
 
 def kv_bytes_per_token(config: Any, dtype: torch.dtype, degree: int = 1) -> int:
-    """On the rank with the most heads."""
+    """Counts the rank that has the most heads."""
     text = config.get_text_config(decoder=True)
     heads = getattr(text, "num_attention_heads", 1)
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
@@ -57,8 +60,27 @@ def attention_options(config: Any) -> dict[str, Any]:
 
 
 def rope_depends_on_length(config: Any) -> bool:
-    """Then a row's answer would depend on the longest row beside it."""
+    """If it does, a row's answer would depend on the longest row beside it."""
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     # Dynamic scaling is length-dependent too, but only past the model's limit.
     return any(kind.get("rope_type") == "longrope" for kind in (rope, *per_layer_type))
+
+
+def index_thresholds(config: Any, max_length: int) -> dict[str, int]:
+    """Returns the lengths past which a token's index in its tensor changes the result.
+
+    Padding and packing both move that index away from the token's position.
+    """
+    found = {name: getattr(config, name, None) for name in _INDEX_THRESHOLDS}
+    return {
+        name: size for name, size in found.items() if type(size) is int and 0 < size < max_length
+    }
+
+
+def position_thresholds(config: Any, max_length: int) -> list[int]:
+    """Returns the positions at which windows begin to slide or RoPE changes, in rising order."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    sources = [vars(config), rope, *(value for value in rope.values() if isinstance(value, dict))]
+    found = [source.get(name) for source in sources for name in _POSITION_THRESHOLDS]
+    return sorted({size for size in found if type(size) is int and 0 < size < max_length})

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from carpool.attention.base import AttentionOptions, PackedBatch
+from carpool.attention.base import AttentionBackend, AttentionOptions
+from carpool.attention.batch import PackedBatch
 from carpool.layers.base import linear_from
 
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -27,7 +28,10 @@ def why_not(model: Any) -> str | None:
 
 
 class FusedLlama(nn.Module):
-    """Takes the model's layers apart as it goes, so that no weight is held twice."""
+    """A Llama, Mistral or Qwen with its QKV and its gate and up projections fused.
+
+    It takes the model's layers apart as it goes, so that no weight is held twice.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -39,7 +43,7 @@ class FusedLlama(nn.Module):
         self.norm = _Norm(model.model.norm)
         self.head = model.lm_head
 
-    def forward(self, batch: PackedBatch) -> Tensor:
+    def forward(self, batch: PackedBatch, attention: AttentionBackend) -> Tensor:
         hidden = self.embed(batch.ids)
         cos, sin = (table[0, :, None] for table in self.rotary(hidden, batch.positions[None]))
         # With the sign moved into the table, rotating is one roll and two products.
@@ -47,13 +51,15 @@ class FusedLlama(nn.Module):
         rotation = cos, torch.cat([-first_half, second_half], dim=-1)
         *inner, last = self.layers
         for layer in inner:
-            hidden = layer.forward(hidden, rotation, batch)
-        hidden = last.forward(hidden, rotation, batch, keep=batch.sampled)
+            hidden = layer.forward(hidden, rotation, attention)
+        hidden = last.forward(hidden, rotation, attention, keep=batch.sampled)
         logits: Tensor = self.head(self.norm(hidden))
         return logits
 
 
 class _Layer(nn.Module):
+    """One decoder layer: attention and then the MLP, each after its norm."""
+
     def __init__(self, layer: Any, config: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
@@ -77,7 +83,7 @@ class _Layer(nn.Module):
         self,
         hidden: Tensor,
         rotation: tuple[Tensor, Tensor],
-        batch: PackedBatch,
+        attention: AttentionBackend,
         keep: Tensor | None = None,
     ) -> Tensor:
         qkv = self.qkv.forward(self.attention_norm(hidden)).view(len(hidden), -1, self.head_size)
@@ -88,7 +94,7 @@ class _Layer(nn.Module):
         cos, sin = rotation
         qk = (qk * cos).addcmul_(qk.roll(self.head_size // 2, dims=-1), sin)
         query, key = qk.split_with_sizes([self.heads, self.kv_heads], dim=1)
-        attended = batch.attend(query, key, value, self.options).flatten(1)
+        attended = attention.attend(query, key, value, self.options).flatten(1)
         if keep is not None:  # After the last attention, only sampled tokens matter.
             hidden, attended = hidden[keep], attended[keep]
         hidden = self.out.forward(attended).add_(hidden)
@@ -98,7 +104,7 @@ class _Layer(nn.Module):
 
 
 class _Norm:
-    """Not a module, whose call would cost as much as the norm."""
+    """An RMS norm. It is not a module, because calling one costs as much as the norm itself."""
 
     def __init__(self, norm: Any) -> None:
         self.weight: Tensor = norm.weight.data

@@ -1,111 +1,93 @@
-"""The lean Llama with each layer as two native calls, and keys and values read in place."""
+"""The fused Llama with each layer as two calls into C++."""
 
-from ctypes import Structure, addressof, c_float, c_int64, c_void_p
+from ctypes import addressof
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from carpool.attention.base import PackedBatch
+from carpool.attention.base import AttentionBackend
+from carpool.attention.batch import PackedBatch
+from carpool.attention.native_backend import NativeAttentionBackend
+from carpool.kernels.cpu import structs
 from carpool.kernels.cpu.library import kernels
-from carpool.layers.native_linear import NativeLinear, Weights, rounded_bytes
+from carpool.layers.native_linear import NativeLinear, rounded_bytes
 from carpool.models.fused_llama import FusedLlama
-from carpool.plans.blocks import blocks_for
-
-_LINEARS = ("qkv", "out", "gate_up", "down")
-_TOKENS_PER_TILE = 8
-_SPARE_SCORES = 64  # The kernel scores this many keys at once, also past the end.
-
-
-class _Layer(Structure):
-    _fields_ = (
-        *((name, Weights) for name in _LINEARS),
-        *((f"{name}_norm", c_void_p) for name in ("attention", "mlp", "query", "key")),
-        *((name, c_int64) for name in ("heads", "kv_heads", "head_size", "window")),
-        *((name, c_float) for name in ("scale", "epsilon")),
-    )
-
-
-class _Pass(Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("hidden", "attended", "narrow", "wide", "rounded")),
-        *((name, c_void_p) for name in ("cos", "sin", "slots")),
-        *((name, c_int64) for name in ("tokens", "threads")),
-        *((name, c_void_p) for name in ("tiles", "tables", "scores")),
-        *((name, c_int64) for name in ("tile_count", "scores_per_thread")),
-    )
 
 
 def applies_to(model: Any) -> bool:
-    """Not to a tensor-parallel shard, whose layers stop to exchange their sums."""
+    """It does not apply to a tensor-parallel shard, whose layers stop to exchange their sums."""
     return isinstance(model, FusedLlama) and all(
-        layer.head_size % 8 == 0
-        and all(type(getattr(layer, name)) is NativeLinear for name in _LINEARS)
-        for layer in list[Any](model.layers)
+        type(getattr(layer, name)) is NativeLinear
+        for layer in model.layers
+        for name in ("qkv", "out", "gate_up", "down")
     )
 
 
 class NativeLlama:
-    def __init__(self, lean: Any) -> None:
-        self._lean = lean  # It owns the tensors that the structs point to.
-        self.embed = lean.embed
-        self._layers = [_describe(layer) for layer in lean.layers]
-        self._shape = first = self._layers[0]
-        self._like_keys = torch.empty(0, first.kv_heads, first.head_size)
+    """A forward pass over a `FusedLlama`'s weights, for the native attention back end."""
 
-    def __call__(self, batch: PackedBatch) -> Tensor:
-        lean, shape, library = self._lean, self._shape, kernels()
+    def __init__(self, fused: Any) -> None:
+        self._fused = fused  # It owns the tensors that the structs point to.
+        self.embed = fused.embed
+        self._layers = [(_describe(layer), layer.options) for layer in fused.layers]
+        self._shape = self._layers[0][0]
+        self._like_keys = torch.empty(0, self._shape.kv_heads, self._shape.head_size)
+
+    def __call__(self, batch: PackedBatch, attention: AttentionBackend) -> Tensor:
+        assert isinstance(attention, NativeAttentionBackend)
+        fused, shape, library = self._fused, self._shape, kernels()
         hidden = self.embed(batch.ids)
         tokens, threads = len(hidden), torch.get_num_threads()
-        cos, sin = (table[0].contiguous() for table in lean.rotary(hidden, batch.positions[None]))
-        tiles, tables, most_scores = self._plan_attention(batch)
+        cos, sin = (table[0].contiguous() for table in fused.rotary(hidden, batch.positions[None]))
         attended = torch.empty(tokens, shape.out.inputs)
         widest_input = max(shape.qkv.inputs, shape.out.inputs, shape.down.inputs)
-        narrow = torch.empty(tokens, widest_input)
-        wide = torch.empty(tokens, max(shape.qkv.outputs, shape.gate_up.outputs))
-        rounded = torch.empty(rounded_bytes(tokens, widest_input), dtype=torch.uint8)
-        scores = torch.empty(threads, most_scores)
-        buffers = hidden, attended, narrow, wide, rounded, cos, sin, batch.slots
-        step = _Pass(
-            *(tensor.data_ptr() for tensor in buffers),
-            *(tokens, threads, tiles.data_ptr(), tables.data_ptr(), scores.data_ptr()),
-            *(len(tiles), most_scores),
+        product_in = torch.empty(tokens, widest_input)
+        product_out = torch.empty(tokens, max(shape.qkv.outputs, shape.gate_up.outputs))
+        rounded_in = torch.empty(rounded_bytes(tokens, widest_input), dtype=torch.uint8)
+        buffers = structs.Pass(
+            hidden=hidden.data_ptr(),
+            attended=attended.data_ptr(),
+            product_in=product_in.data_ptr(),
+            product_out=product_out.data_ptr(),
+            rounded_in=rounded_in.data_ptr(),
+            cos=cos.data_ptr(),
+            sin=sin.data_ptr(),
+            slots=batch.slots.data_ptr(),
+            tokens=tokens,
+            threads=threads,
+            attention=attention.tiles(shape.heads // shape.kv_heads, threads),
         )
-        for number, layer in enumerate(self._layers):
-            keys, values = batch.kv.layer(number, self._like_keys, self._like_keys)
-            pointers = addressof(layer), addressof(step)
-            library.attention_half(*pointers, keys.data_ptr(), values.data_ptr())
-            if layer is self._layers[-1]:  # After the last attention, only sampled tokens matter.
+        last_layer = self._layers[-1][0]
+        for layer, options in self._layers:
+            keys, values = attention.next_layer(self._like_keys, self._like_keys, options)
+            library.attention_half(
+                addressof(layer), addressof(buffers), keys.data_ptr(), values.data_ptr()
+            )
+            if layer is last_layer:  # After the last attention, only sampled tokens matter.
                 hidden, attended = hidden[batch.sampled], attended[batch.sampled]
-                step.hidden, step.attended = hidden.data_ptr(), attended.data_ptr()
-                step.tokens = len(hidden)
-            library.mlp_half(*pointers)
-        logits: Tensor = lean.head.forward(lean.norm(hidden))
+                buffers.hidden, buffers.attended = hidden.data_ptr(), attended.data_ptr()
+                buffers.tokens = len(hidden)
+            library.mlp_half(addressof(layer), addressof(buffers))
+        logits: Tensor = fused.head.forward(fused.norm(hidden))
         return logits
 
-    def _plan_attention(self, batch: PackedBatch) -> tuple[Tensor, Tensor, int]:
-        tiles, tables, first_token, most_scores = [], list[int](), 0, 0
-        for span in batch.spans:
-            count = len(span.tokens)
-            tiles += [
-                (first_token + n, min(_TOKENS_PER_TILE, count - n), span.start + n, len(tables))
-                for n in range(0, count, _TOKENS_PER_TILE)
-            ]
-            tables += span.blocks[: blocks_for(span.end)]
-            first_token += count
-            row = span.end + _SPARE_SCORES
-            most_scores = max(most_scores, min(_TOKENS_PER_TILE, count) * row)
-        if max(tables) >= batch.kv.blocks:  # The kernel would write outside the pool.
-            raise IndexError(f"there is no block {max(tables)}")
-        group = self._shape.heads // self._shape.kv_heads
-        return torch.tensor(tiles), torch.tensor(tables), most_scores * group
 
-
-def _describe(layer: Any) -> _Layer:
-    norms = layer.attention_norm, layer.mlp_norm, *(layer.qk_norms or (None, None))
-    return _Layer(
-        *(getattr(layer, name).described for name in _LINEARS),
-        *(norm and norm.weight.data_ptr() for norm in norms),
-        *(layer.heads, layer.kv_heads, layer.head_size, layer.options.window or 0),
-        *(layer.options.scale, layer.attention_norm.epsilon),
+def _describe(layer: Any) -> structs.Layer:
+    struct = structs.Layer(
+        qkv=layer.qkv.struct,
+        out=layer.out.struct,
+        gate_up=layer.gate_up.struct,
+        down=layer.down.struct,
+        attention_norm=layer.attention_norm.weight.data_ptr(),
+        mlp_norm=layer.mlp_norm.weight.data_ptr(),
+        heads=layer.heads,
+        kv_heads=layer.kv_heads,
+        head_size=layer.head_size,
+        window=layer.options.window or 0,
+        scale=layer.options.scale,
+        epsilon=layer.attention_norm.epsilon,
     )
+    if layer.qk_norms:
+        struct.query_norm, struct.key_norm = (norm.weight.data_ptr() for norm in layer.qk_norms)
+    return struct

@@ -1,4 +1,4 @@
-"""What a runner is told to do and what it answers: plain data that can cross to another process."""
+"""What one forward pass computes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,9 +19,11 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedPlan:
+    """One pass of packed tokens over paged KV memory."""
+
     spans: list[Span]
     copies: list[tuple[int, int]] = field(default_factory=list)
-    """Blocks to copy first, as (from, to), where beams part ways."""
+    """The blocks to copy first, as (from, to), because beams have diverged in them."""
 
 
 @dataclass(frozen=True)

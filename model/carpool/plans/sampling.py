@@ -1,11 +1,18 @@
 """What the sampler is told about each row, and what it answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenArray = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingFilters:
+    """The temperature and the filters that shape a row's distribution."""
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -14,36 +21,55 @@ class SamplingFilters:
     min_kept: int = 1
 
 
+class TokenBias(NamedTuple):
+    """Amounts to add to the scores of some tokens. An amount of minus infinity is a ban."""
+
+    tokens: TokenArray
+    amounts: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class BeamGroup:
+    """The rows of one beam search, which follow each other and compete for the next places."""
+
+    num_rows: int
+    width: int
+    num_candidates: int
+    end_tokens: tuple[int, ...]
+    renormalises: bool
+    """Whether a row's probabilities sum to one again after penalties and filters."""
+
+
 @dataclass(slots=True)
 class SamplingMetadata:
     """How to choose one row's next token. It holds all the state, so the sampler has none."""
 
-    sampling: SamplingFilters | None = None
-    """`None` is greedy."""
+    filters: SamplingFilters | None = None
+    """`None` asks for the best token."""
     noise_key: int = 0
     repetition_penalty: float = 1.0
-    repeated: tuple[int, ...] = ()
-    bias: dict[int, float] = field(default_factory=dict)
+    repeated: tuple[TokenArray, ...] = ()
+    """The tokens that the repetition penalty applies to. A token may be listed twice."""
+    biases: tuple[TokenBias, ...] = ()
     allowed: bytes | None = None
-    """One bit per token."""
+    """A grammar's mask, with one bit per token."""
     forced: tuple[int, ...] = ()
-    candidates: int = 1
-    """More than one for a beam, whose scores are log-probabilities."""
-    renormalises: bool = False
-    """Whether a beam's scores sum to one again after penalties and filters."""
+    beam_group: BeamGroup | None = None
+    beam_score: float = 0.0
     with_logprob: bool = False
-    alternatives: int = 0
+    num_alternatives: int = 0
 
 
 class SampledToken(NamedTuple):
+    """A token that the sampler chose."""
+
     token: int
     score: float = 0.0
-    rank_score: float = 0.0
-    """The score plus sampling noise."""
+    """For a beam, what the token adds to the beam's score."""
     logprob: float | None = None
-    """Under the model's own distribution, before penalties and temperature."""
+    """It is under the model's own distribution, before penalties and temperature."""
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
 SampledTokens = list[SampledToken] | None
-"""A draw's picks, best first. `None` if the model's scores were not finite."""
+"""One row's token, or a beam's candidates. `None` means that the logits were not finite."""

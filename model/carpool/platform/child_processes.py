@@ -9,7 +9,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(sign: signal.Signals) -> Callable[[], object] | None:
-    """A `preexec_fn` that holds even after `kill -9`. Linux watches the starting thread."""
+    """Returns a `preexec_fn` that holds even after `kill -9`. Linux watches the starting thread."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl

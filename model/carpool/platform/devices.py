@@ -1,4 +1,4 @@
-"""Chooses the device and the precision, and moves small things there without waiting."""
+"""Chooses the device and the precision, copies to the device, and reads its errors."""
 
 import os
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from carpool.errors import SetupError
+from carpool.errors import Fault, SetupError
 from carpool.settings import Settings
 
 
@@ -23,7 +23,7 @@ def choose_device(settings: Settings, rank: int = 0) -> torch.device:
 
 
 def choose_dtype(settings: Settings, device: torch.device, config: Any) -> torch.dtype:
-    if device.type == "cpu" and settings.dtype == "auto":  # Exact, and no CPU is slow at it.
+    if device.type == "cpu" and settings.dtype == "auto":  # It is exact, and no CPU is slow at it.
         return torch.float32
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return gpu_dtype(settings, has_bfloat16, config)
@@ -40,7 +40,7 @@ def gpu_dtype(settings: Settings, has_bfloat16: bool, config: Any) -> torch.dtyp
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A plain copy to a GPU waits for all the work queued there. This one does not."""
+    """Copies values to the device without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
@@ -57,3 +57,13 @@ def has_triton(device: torch.device) -> bool:
     """Triton's interpreter runs this whole path on a CPU, slowly, for testing."""
     can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     return can_run and find_spec("triton") is not None
+
+
+def device_fault(on_gpu: bool) -> Fault | None:
+    """Asks after an error. Some CUDA errors fail every later call until the process ends."""
+    if on_gpu:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return Fault("the GPU has failed; see the server's log", is_final=True)
+    return None

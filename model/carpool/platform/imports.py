@@ -1,4 +1,7 @@
-"""A quicker start for the processes that Carpool owns. `python -m` it to run a module so."""
+"""Imports torch and transformers quickly, in the processes that Carpool owns.
+
+`python -m carpool.platform.imports MODULE` does that and then runs MODULE.
+"""
 
 import atexit
 import gc
@@ -8,15 +11,17 @@ from importlib import import_module
 
 
 def preload() -> None:
-    """These imports make a million objects that all stay, and the collector would keep walking
-    them: during the import, and later in the middle of passes.
+    """Imports transformers with the garbage collector off, and then freezes what it made.
+
+    The import makes a million objects that all stay. The collector would keep walking them, during
+    the import and later in the middle of passes.
     """
     if "transformers.modeling_utils" not in sys.modules:
         gc.disable()
         try:
             import_module("transformers.modeling_utils")
             gc.freeze()
-            atexit.register(gc.unfreeze)  # Or Triton's bindings report leaks.
+            atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report leaks.
         finally:
             gc.enable()
 

@@ -1,4 +1,4 @@
-"""The cores, memory and cache that this process may really use, inside a container too."""
+"""The cores and memory that this process may really use, inside a container too."""
 
 import ctypes
 import gc

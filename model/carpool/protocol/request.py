@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from carpool.errors import BadRequest, CarpoolError
@@ -13,7 +15,7 @@ from carpool.jobs.job import Job
 from carpool.protocol import routing
 from carpool.protocol.dialects.base import Dialect
 from carpool.protocol.dialects.openai import OpenAiDialect
-from carpool.protocol.hooks import Hooks
+from carpool.protocol.hook_thread import HookThread
 from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body
 from carpool.settings import Settings
 
@@ -21,8 +23,12 @@ log = logging.getLogger(__name__)
 
 request_ids = itertools.count(1)
 
+_QUICK_REPLY_SIZE = 4096
+
 
 class AnyRequest(Protocol):
+    """What a host needs from a request, whether it is a plain one or a data set."""
+
     request_id: int
 
     @property
@@ -30,63 +36,118 @@ class AnyRequest(Protocol):
 
     def reply(self, jobs: Sequence[Job]) -> Reply: ...
 
+    def abandon(self, error: CarpoolError) -> None:
+        """Makes this error the answer to whatever part of the request has no job yet."""
+
 
 @dataclass(frozen=True)
 class Context:
-    """What reading a request needs from the service."""
+    """What a request needs from the service."""
 
     settings: Settings
-    hooks: Hooks
+    hooks: HookThread
     check_count: Callable[[int], None]
-    """Refuses too many inputs, before each has been made into a job."""
+    """It refuses too many inputs, before each has been made into a job."""
     on_error: Callable[[CarpoolError], None]
+    defer: Callable[[int, Callable[[], None]], None]
+    """It has a function run for a request, beside the passes."""
 
 
 class Request:
-    """Never raises: a body that cannot be read is a request with no jobs and an error to send."""
+    """One body, its jobs and its reply.
 
-    def __init__(self, raw: RawRequest, context: Context, part_of: int | None = None) -> None:
-        """A data set's records are requests too, under the caller that they are `part_of`."""
+    Nothing here raises. A body that cannot be read is a request with no jobs and an error to send.
+    """
+
+    def __init__(
+        self, raw: RawRequest | CarpoolError, context: Context, part_of: int | None = None
+    ) -> None:
+        """A data set's records are requests too, with the id of the one that they are `part_of`.
+
+        With an error in place of a body, the request has been refused unread.
+        """
         self.request_id = part_of or next(request_ids)
         self.jobs: list[Job] = []
-        self._hooks = hooks = context.hooks
-        self._on_error = context.on_error
-        self._body: object = None
-        self._dialect: Dialect | CarpoolError
+        self._context = context
+        self._is_record = bool(part_of)
+        self._arrived = time.monotonic()
+        self._raw = raw if isinstance(raw, RawRequest) else None
+        self._error = self._own_fault(raw) if isinstance(raw, CarpoolError) else None
+        self._is_openai = False
+        self._body_for_hook: object = None
+        self._dialect: Dialect | None = None
+        self._is_rendering = False
+        self._rendered = NOTHING_YET
         self._stream_began = False
         self._tokens_sent: Counter[tuple[int, int]] = Counter()
         self._jobs_sent: set[int] = set()
-        try:
-            self._body = decode_body(raw)
-            body = hooks.before(self._body)
-            context.check_count(routing.count_inputs(body))
-            self._dialect = routing.read(body, context.settings, raw.accept)
-            if self._dialect.stream and part_of:
-                raise BadRequest("a record cannot ask for a stream")
-            if self._dialect.stream and hooks.postprocess:
-                raise BadRequest("stream is not available: postprocess needs the whole reply")
-        except Exception as error:
-            self._dialect = self._own_fault(error)
+
+    def parse(self) -> None:
+        """Reads the body into jobs. It may take long, and may run on another thread."""
+        raw, self._raw = self._raw, None
+        if not raw:
             return
-        self.jobs = self._dialect.jobs
-        for index, job in enumerate(self.jobs):
-            job.request_id, job.index = self.request_id, index
+        try:
+            dialect = self._read(raw)
+        except Exception as error:
+            self._error = self._own_fault(error)
+            return
+        for index, job in enumerate(dialect.jobs):
+            job.request_id, job.index, job.arrived = self.request_id, index, self._arrived
+        self._dialect = dialect
+        self.jobs = dialect.jobs
+
+    def abandon(self, error: CarpoolError) -> None:
+        if not self.jobs and not self._error:
+            self._error = self._own_fault(error)
 
     def reply(self, jobs: Sequence[Job]) -> Reply:
-        """What there is to send since the last call, given this request's jobs as they stand."""
-        dialect = self._dialect
-        if isinstance(dialect, CarpoolError):
-            return self._refusal(dialect)
+        """Returns what there is to send since the last call, given the request's jobs."""
+        if self._error:
+            return self._refusal(self._error)
+        if not jobs or not (dialect := self._dialect):  # It is still being parsed.
+            return NOTHING_YET
         if not self._stream_began and (error := request_error(jobs)):
             return self._refusal(error)
+        if dialect.stream:
+            return self._guarded(partial(self._stream, dialect, jobs))
+        if not self._is_rendering and all(job.done for job in jobs):
+            self._is_rendering = True
+            if self._context.hooks.has_postprocess or _is_large(jobs):
+                self._context.defer(self.request_id, partial(self._render, dialect, jobs))
+            else:
+                self._render(dialect, jobs)
+        return self._rendered
+
+    def _read(self, raw: RawRequest) -> Dialect:
+        hooks = self._context.hooks
+        body = decode_body(raw)
+        self._is_openai = routing.is_openai(body)
+        if hooks.has_postprocess:
+            self._body_for_hook = body
+        body = hooks.preprocess(body)
+        self._context.check_count(routing.count_inputs(body))
+        dialect = routing.read(body, self._context.settings, raw.accept)
+        if dialect.stream and self._is_record:
+            raise BadRequest("a record cannot ask for a stream")
+        if dialect.stream and hooks.has_postprocess:
+            raise BadRequest("stream is not available: postprocess needs the whole reply")
+        return dialect
+
+    def _render(self, dialect: Dialect, jobs: Sequence[Job]) -> None:
+        def whole_reply() -> Reply:
+            whole, hooks = dialect.whole(jobs), self._context.hooks
+            if hooks.has_postprocess:
+                return Reply(hooks.postprocess(whole, self._body_for_hook))
+            return Reply(_to_json_in_pieces(whole) if len(jobs) > 1 else to_json(whole))
+
+        self._rendered = self._guarded(whole_reply)
+
+    def _guarded(self, make_reply: Callable[[], Reply]) -> Reply:
         try:
-            if dialect.stream:
-                return self._stream(dialect, jobs)
-            if all(job.done for job in jobs):
-                return Reply(self._hooks.after(dialect.whole(jobs), self._body))
+            return make_reply()
         except Exception as error:
             return self._refusal(self._own_fault(error))
-        return NOTHING_YET
 
     def _stream(self, dialect: Dialect, jobs: Sequence[Job]) -> Reply:
         # The status stays open until there is a token to send.
@@ -110,34 +171,21 @@ class Request:
         return Reply(body, dialect.stream_type, last)
 
     def _refusal(self, error: CarpoolError) -> Reply:
-        if routing.is_openai(self._body):
+        if self._is_openai:
             return Reply(to_json(OpenAiDialect.error(error)), error=error)
         return Reply.refusal(error)
 
     def _own_fault(self, error: Exception) -> CarpoolError:
-        """An error that belongs to the request as a whole, not to one of its jobs."""
+        """Counts an error that belongs to the request as a whole, not to one of its jobs."""
         if not isinstance(error, CarpoolError):
             log.error("A request could not be handled", exc_info=error)
             error = CarpoolError("the request could not be handled; see the server's log")
-        self._on_error(error)
-        return error
-
-
-class Refused:
-    """A request that was turned away unread."""
-
-    jobs: Sequence[Job] = ()
-
-    def __init__(self, error: CarpoolError, part_of: int | None = None) -> None:
-        self.request_id = part_of or next(request_ids)
-        self._error = error
-
-    def reply(self, jobs: Sequence[Job]) -> Reply:
-        return Reply.refusal(self._error)
+        self._context.on_error(error)
+        return error.with_traceback(None)  # A traceback would keep the whole body alive.
 
 
 def flatten(requests: Iterable[AnyRequest]) -> tuple[list[Job], list[int]]:
-    """All the requests' jobs in one list, and the offsets at which to cut it apart again."""
+    """Returns all the requests' jobs in one list, and the offsets at which to cut it apart."""
     jobs: list[Job] = []
     offsets = [0]
     for request in requests:
@@ -149,3 +197,23 @@ def flatten(requests: Iterable[AnyRequest]) -> tuple[list[Job], list[int]]:
 def request_error(jobs: Sequence[Job]) -> CarpoolError | None:
     """A request none of whose inputs can be answered fails as a whole, with its first error."""
     return jobs[0].error if all(job.error for job in jobs) else None
+
+
+def _is_large(jobs: Sequence[Job]) -> bool:
+    """Estimates whether rendering the reply would take more than a few milliseconds."""
+    size = 0
+    for job in jobs:
+        tokens = sum(len(answer.tokens) for answer in job.answers)
+        size += 32 + job.prompt_tokens + tokens * (1 + job.parameters.top_n_tokens)
+        size += len(job.answers) * len(job.prompt_text) // 256
+    return size > _QUICK_REPLY_SIZE
+
+
+def _to_json_in_pieces(whole: object) -> str:
+    """Encodes each input's result apart, as one call would hold the GIL from start to end."""
+    if isinstance(whole, list):
+        return f"[{', '.join(map(to_json, whole))}]"
+    if isinstance(whole, dict):
+        members = (f"{to_json(key)}: {_to_json_in_pieces(value)}" for key, value in whole.items())
+        return f"{{{', '.join(members)}}}"
+    return to_json(whole)

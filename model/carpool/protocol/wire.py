@@ -12,6 +12,7 @@ JSON = "application/json"
 JSON_LINES = "application/jsonlines"
 CSV = "text/csv"
 EVENT_STREAM = "text/event-stream"
+ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
 _DATA_SET_TYPES = (JSON_LINES, "application/jsonl", "application/x-ndjson", CSV)
 _BINARY_TYPES = ("image/", "audio/", "application/x-image", "application/octet-stream")
@@ -27,6 +28,8 @@ class RawRequest:
     accept: str | None = None
     more: Callable[[], bytes | None] | None = None
     """For a data set still arriving: its next bytes, `None` for none yet, b"" at its end."""
+    adapter: str | None = None
+    """The adapter that SageMaker's header names."""
 
 
 @dataclass(frozen=True)

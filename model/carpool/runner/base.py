@@ -1,13 +1,11 @@
-"""What an engine needs from whatever runs its plans."""
+"""What the generation engine needs from whatever runs its plans."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from carpool.errors import Fault, Unavailable
 from carpool.plans.forward import Plan
 from carpool.plans.sampling import SampledTokens, SamplingMetadata
-
-_IMPLIED = ("packing", "quantize")
 
 
 class RunnerLost(Unavailable):
@@ -16,41 +14,43 @@ class RunnerLost(Unavailable):
 
 @dataclass(frozen=True)
 class RunnerInfo:
+    """What a loaded runner can do, which is what its scheduler must keep to."""
+
     packed: bool
-    may_pad: bool
+    max_padded_length: int
+    """Rows of unequal length may share a padded pass only while they stay this short."""
     max_rows: int
     max_tokens: int
     kv_tokens: int
     resident_tokens: int
-    """KV tokens that may be kept in memory for the sake of the prefix cache alone."""
+    """The KV tokens that may be kept in memory for the sake of the prefix cache alone."""
     kv_bytes_per_token: int
     weight_bytes: tuple[int, ...]
-    """For each rank, as loaded."""
+    """The size of each rank's weights, as they were loaded."""
     device: str
     dtype: str
     speedups: tuple[str, ...] = ()
 
-    def using(self, names: list[str]) -> "RunnerInfo":
-        return replace(self, speedups=tuple(name for name in names if name not in _IMPLIED))
-
     @property
     def summary(self) -> str:
         ranks = len(self.weight_bytes)
-        return (
-            f"{'packed' if self.packed else 'padded'} on "
-            + (f"{ranks} {self.device} ranks" if ranks > 1 else self.device)
-            + f" in {self.dtype}"
-            + (f" with {', '.join(self.speedups)}" if self.speedups else "")
-        )
+        layout = "packed" if self.packed else "padded"
+        place = f"{ranks} {self.device} ranks" if ranks > 1 else self.device
+        extras = f" with {', '.join(self.speedups)}" if self.speedups else ""
+        return f"{layout} on {place} in {self.dtype}{extras}"
 
 
 class Runner(Protocol):
+    """A loaded model and its sampler, in this process or across ranks."""
+
     info: RunnerInfo
     restarts: int
+    """How often it has lost its KV cache."""
 
     @property
     def fault(self) -> Fault | None: ...
 
-    def run(self, plan: Plan, draws: list[SamplingMetadata]) -> list[SampledTokens]: ...
+    def run(self, plan: Plan, sampling: list[SamplingMetadata]) -> list[SampledTokens]:
+        """Runs one pass. `sampling` has an entry for each row that the plan samples."""
 
     def close(self) -> None: ...

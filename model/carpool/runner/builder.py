@@ -1,42 +1,50 @@
-"""Puts a loaded model on the fastest path that proves itself, and sizes its memory."""
+"""Puts a loaded model on the fastest path that passes the self-check, and sizes its memory."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from carpool.attention import native_backend
+from carpool.attention.base import AttentionBackend, AttentionOptions
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
-from carpool.errors import NotApplicable, SetupError
+from carpool.attention.self_check import check_backend
+from carpool.errors import Mismatch, SetupError
 from carpool.layers import linear_methods
-from carpool.models import architecture, fused_llama
-from carpool.models import native_llama as native_llama
-from carpool.models.architecture import rope_depends_on_length
+from carpool.models import architecture, fused_llama, native_llama
 from carpool.models.transformers_forward import through_transformers, why_not_packable
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
+from carpool.plans.forward import Span
 from carpool.platform.devices import has_triton, is_out_of_memory
 from carpool.platform.units import MIB
-from carpool.runner import cuda_graphs, memory
+from carpool.runner import memory
 from carpool.runner.base import RunnerInfo
+from carpool.runner.cuda_graphs import DecodeGraphs
+from carpool.runner.fallbacks import trying
 from carpool.runner.local import LocalRunner, PlannedModel, run_plan
 from carpool.runner.packed_model import PackedModel
 from carpool.runner.padded_model import PaddedModel
-from carpool.runner.self_check import TOLERANCE, SelfCheck, check_native_sampler
+from carpool.runner.self_check import SelfCheck, check_native_sampler
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
 # The prefix cache gains little from more than this many full batches of full contexts.
 _MOST_BATCHES_KEPT = 4
+# The runner's summary already says these in other words.
+_NOT_LISTED = ("packing", "quantize")
 
 
-class FastPathFailed(SetupError):
-    """Its message is the setting to turn off. The model may be half changed, so load it again."""
+class RunnerBuilder:
+    """Turns a transformers model into a runner, one checked speed-up at a time.
 
-
-class Builder:
-    """Takes the model apart; nothing else should hold on to it."""
+    It takes the model apart, so nothing else should hold on to it.
+    """
 
     def __init__(
         self, model: Any, check: SelfCheck, settings: Settings, max_length: int, degree: int = 1
@@ -51,62 +59,94 @@ class Builder:
         self._dtype: torch.dtype = model.dtype
         self._on_gpu = self._device.type == "cuda"
         self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        self._in_use: list[str] = []
-        self._rounded_to = linear_methods.rounding(settings, self._device, generates=True)
-        self._linears = linear_methods.choose(settings, self._device, self._dtype, self._rounded_to)
+        self._speedups: list[str] = []
+        self._linear_method = linear_methods.choose(
+            settings, self._device, self._dtype, generates=True
+        )
 
     @torch.inference_mode()
     def build(self) -> LocalRunner:
-        if self._wants("packing", why_not_packable(self._model)):
-            return self._packed()
-        return self._padded()
+        is_packed = self._wants("packing", why_not_packable(self._model, self._max_length))
+        model, info = self._build_packed() if is_packed else self._build_padded()
+        speedups = dict.fromkeys(name for name in self._speedups if name not in _NOT_LISTED)
+        return LocalRunner(model, replace(info, speedups=tuple(speedups)))
 
-    def _packed(self) -> LocalRunner:
+    def _build_packed(self) -> tuple[PlannedModel, RunnerInfo]:
         check = self._check
-        with self._on_trial("packing"):
-            kv = KvCache(check.blocks)
+        with self._trying("packing"):
+            kv = KvCache(check.num_blocks)
             packed = PackedModel(through_transformers(self._model), kv, self._device)
+            layer_options = _layer_options(packed)
+            self._use_backend(packed, packed.backend, layer_options)
             check.packed(packed)
         if self._wants("lean_layers", fused_llama.why_not(self._model)):
-            with self._on_trial("lean_layers"):
+            with self._trying("lean_layers"):
                 packed.forward = self._model = fused_llama.FusedLlama(self._model)
+                # A window can be too long for the check's sequences to show a mistake.
+                if _layer_options(packed) != layer_options:
+                    raise Mismatch("its windows or scales differ from the plain model's")
                 check.packed(packed)
-        if self._linears:
-            with self._swapping_linears():
-                if native_llama.applies_to(self._model):
-                    packed.forward = native_llama.NativeLlama(self._model)
-                check.packed(packed)
-        if has_triton(self._device) and self._wants("triton_attention"):
-            with self._on_trial("triton_attention"):
-                from carpool.attention.triton_backend import TritonAttentionBackend
-
-                packed.batch_type = TritonAttentionBackend
-                check.packed(packed)
-        info = self._size_memory(packed, kv.bytes_per_token, may_pad=False)
-        packed.kv = kv.resized(max(check.blocks, info.kv_tokens // BLOCK_SIZE))
-        if "triton_attention" in self._in_use and self._wants("cuda_graphs"):
-            with self._on_trial("cuda_graphs"):
+        if method := self._linear_method:
+            with self._converting_linears(method):
+                check.packed(packed, method.rounded_to)
+        self._choose_attention(packed, layer_options)
+        info = self._size_memory(packed, kv.bytes_per_token, max_padded_length=0)
+        packed.kv = kv.resized(max(check.num_blocks, info.kv_tokens // BLOCK_SIZE))
+        if "triton_attention" in self._speedups and self._wants("cuda_graphs"):
+            with self._trying("cuda_graphs"):
                 longest = min(self._max_length, info.kv_tokens)
-                packed.graphs = cuda_graphs.DecodeGraphs(
+                packed.graphs = DecodeGraphs(
                     packed.forward, packed.kv, self._device, info.max_rows, longest
                 )
                 check.packed(packed)
-        return LocalRunner(packed, info.using(self._in_use))
+        return packed, info
 
-    def _padded(self) -> LocalRunner:
+    def _choose_attention(self, packed: PackedModel, layer_options: list[AttentionOptions]) -> None:
+        """Moves the model from torch's attention to a faster back end, where there is one."""
+        if "native_kernels" in self._speedups:
+            if obstacle := native_backend.why_not(packed.kv, layer_options):
+                log.info("Running without the native attention: %s", obstacle)
+                return
+            with self._trying("native_kernels"):
+                self._use_backend(packed, native_backend.NativeAttentionBackend, layer_options)
+                if native_llama.applies_to(self._model):
+                    packed.forward = native_llama.NativeLlama(self._model)
+                self._check.packed(packed)
+        elif has_triton(self._device) and self._wants("triton_attention"):
+            with self._trying("triton_attention"):
+                from carpool.attention.triton_backend import TritonAttentionBackend
+
+                self._use_backend(packed, TritonAttentionBackend, layer_options)
+                self._check.packed(packed)
+
+    def _use_backend(
+        self,
+        packed: PackedModel,
+        backend: type[AttentionBackend],
+        layer_options: list[AttentionOptions],
+    ) -> None:
+        """Checks the back end on each kind of layer that the model has."""
+        heads = self._config.get_text_config().num_attention_heads
+        heads_per_kv_head = max(1, heads // architecture.kv_heads(self._config))
+        like_keys = (key_cache for key_cache, _ in packed.kv.layers)
+        for options, key_cache in dict(zip(layer_options, like_keys, strict=True)).items():
+            check_backend(backend, key_cache, heads_per_kv_head, options, self._max_length)
+        packed.backend = backend
+
+    def _build_padded(self) -> tuple[PlannedModel, RunnerInfo]:
         padded, may_pad = self._best_padded_mode()
-        if self._linears:
-            with self._swapping_linears():
-                self._check.padded(padded, may_pad)
-        # Twice, because transformers copies a cache to grow or reorder it.
+        if method := self._linear_method:
+            with self._converting_linears(method):
+                self._check.padded(padded, may_pad, method.rounded_to)
+        # This is doubled because transformers copies a cache to grow or reorder it.
         per_token = 2 * architecture.kv_bytes_per_token(self._config, self._dtype, self._degree)
-        return LocalRunner(
-            padded, self._size_memory(padded, per_token, may_pad).using(self._in_use)
-        )
+        thresholds = architecture.index_thresholds(self._config.get_text_config(), self._max_length)
+        max_padded_length = min(thresholds.values(), default=self._max_length + 1) - 1
+        return padded, self._size_memory(padded, per_token, max_padded_length if may_pad else 0)
 
     def _best_padded_mode(self) -> tuple[PaddedModel, bool]:
         modes = [(True, True), (True, False), (False, False)]
-        if rope_depends_on_length(self._config.get_text_config()):
+        if architecture.rope_depends_on_length(self._config.get_text_config()):
             del modes[0]
         for use_cache, may_pad in modes:
             padded = PaddedModel(self._model, use_cache)
@@ -120,7 +160,9 @@ class Builder:
         fix = "tensor_parallel_degree=1" if self._degree > 1 else "dtype=float32"
         raise SetupError(f"{self._settings.model_id} fails its self-check; try {fix}")
 
-    def _size_memory(self, model: PlannedModel, bytes_per_token: int, may_pad: bool) -> RunnerInfo:
+    def _size_memory(
+        self, model: PlannedModel, bytes_per_token: int, max_padded_length: int
+    ) -> RunnerInfo:
         packed = isinstance(model, PackedModel)
         limits, free, per_pass = self._profile(model, packed)
         spare = free - memory.margin(free, self._on_gpu)
@@ -129,11 +171,14 @@ class Builder:
         usable = _MOST_BATCHES_KEPT * max(64, limits.rows) * blocks_for(self._max_length)
         log.info(
             "%d MiB are free, and a pass of %d rows and %d tokens needs up to %d MiB",
-            *(free / MIB, limits.rows, limits.tokens, per_pass / MIB),
+            free / MIB,
+            limits.rows,
+            limits.tokens,
+            per_pass / MIB,
         )
         return RunnerInfo(
             packed=packed,
-            may_pad=may_pad,
+            max_padded_length=max_padded_length,
             max_rows=limits.rows,
             max_tokens=limits.tokens,
             kv_tokens=min(fitting, usable * BLOCK_SIZE),
@@ -148,13 +193,15 @@ class Builder:
         """Halves the limits until the worst pass leaves room for keys and values."""
         limits = memory.PassLimits.of(self._settings, self._on_gpu, packed)
         while True:
-            plan, draws = memory.worst_pass(
+            plan, sampling = memory.worst_pass(
                 limits, self._max_length, packed, self._config.is_encoder_decoder
             )
             # Ranks must all run the same passes, so only a lone runner may decide to try again.
             may_shrink = limits.tokens > BLOCK_SIZE and self._degree == 1
             try:
-                free, needed = memory.measure(lambda: run_plan(model, plan, draws), self._device)  # noqa: B023
+                free, needed = memory.measure(
+                    partial(run_plan, model, plan, sampling), self._device
+                )
                 if needed <= free // 2 or not may_shrink:
                     return limits, free, needed
             except Exception as error:
@@ -163,31 +210,32 @@ class Builder:
             limits = limits.halved()
 
     @contextmanager
-    def _swapping_linears(self) -> Iterator[None]:
-        assert self._linears
-        name, make = self._linears
-        with self._on_trial(name):
-            linear_methods.replace_all(self._model, make)
-            self._check.tolerance = TOLERANCE[self._rounded_to or self._dtype]
+    def _converting_linears(self, method: linear_methods.LinearMethod) -> Iterator[None]:
+        with self._trying(method.setting):
+            if not method.convert(self._model) and self._settings.quantize:
+                raise Mismatch("the model has no plain linear layer to round")
             yield
-            if name == "native_kernels":
+            if method.setting == "native_kernels":
                 check_native_sampler()
-        if self._rounded_to:
-            self._in_use.append(f"int{self._rounded_to.itemsize * 8} weights")
+        if method.rounded_to:
+            self._speedups.append(f"int{method.rounded_to.itemsize * 8} weights")
 
-    def _wants(self, name: str, obstacle: str | None = None) -> bool:
-        if getattr(self._settings, name) and obstacle:
-            log.info("Running without %s: %s", name, obstacle)
-        return bool(getattr(self._settings, name)) and not obstacle
+    def _wants(self, setting: str, obstacle: str | None = None) -> bool:
+        is_on = bool(getattr(self._settings, setting))
+        if is_on and obstacle:
+            log.info("Running without %s: %s", setting, obstacle)
+        return is_on and not obstacle
 
     @contextmanager
-    def _on_trial(self, name: str) -> Iterator[None]:
-        try:
+    def _trying(self, setting: str) -> Iterator[None]:
+        with trying(setting):
             yield
-        except NotApplicable as obstacle:
-            log.info("Running without %s: %s", name, obstacle)
-            raise FastPathFailed(name) from None
-        except Exception as error:
-            log.warning("Running without %s, which failed its self-check: %r", name, error)
-            raise FastPathFailed(name) from None
-        self._in_use.append(name)
+        self._speedups.append(setting)
+
+
+def _layer_options(model: PackedModel) -> list[AttentionOptions]:
+    """Runs one token, to see what each layer asks of attention."""
+    batch = PackedBatch([Span([0], 0, [0], sampled=True)], model.device)
+    attention = model.backend(batch, model.kv)
+    model.forward(batch, attention)
+    return attention.layer_options

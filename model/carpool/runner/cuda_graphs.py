@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
 from carpool.models.transformers_forward import Forward
 from carpool.plans.blocks import blocks_for
@@ -29,28 +30,32 @@ def bucket_sizes(max_rows: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """A graph reads and writes fixed addresses, so each bucket has a batch that is refilled."""
+    """One CUDA graph of a decode pass for each bucket of batch sizes.
+
+    A graph reads and writes fixed addresses, so each has inputs of its own that are refilled.
+    """
 
     def __init__(
         self, forward: Forward, kv: KvCache, device: torch.device, max_rows: int, max_length: int
     ) -> None:
-        from carpool.attention.triton_backend import TritonAttentionBackend
-
-        self._make_batch = partial(TritonAttentionBackend, kv=kv, device=device)
+        self._forward = forward
+        self._kv = kv
+        self._device = device
         self._sizes = bucket_sizes(max_rows)
-        self._batches: dict[int, TritonAttentionBackend] = {}
+        self._inputs: dict[int, TritonAttentionBackend] = {}
         self._replays: dict[int, Replay] = {}
         filler = Span([0], 0, [0], sampled=True)
-        self._logits = forward(self._make_batch([filler] * self._sizes[-1]))
+        largest = self._prepare([filler] * self._sizes[-1])
+        self._logits = forward(largest.batch, largest)
         self._table = torch.zeros(
             self._sizes[-1], blocks_for(max_length), dtype=torch.int32, device=device
         )
         capture = _CudaCapture() if device.type == "cuda" else lambda run: run
-        for size in reversed(self._sizes):  # Largest first, so that the others reuse its memory.
-            batch = self._batches[size] = self._make_batch([filler] * size)
-            batch.table = self._table[:size]
-            batch.tiles(1)
-            self._replays[size] = capture(partial(self._forward, forward, batch))
+        for size in reversed(self._sizes):  # The smaller graphs reuse the largest one's memory.
+            attention = self._inputs[size] = self._prepare([filler] * size)
+            attention.table = self._table[:size]
+            attention.tiles(1)
+            self._replays[size] = capture(partial(self._run, attention))
 
     def covers(self, spans: list[Span]) -> bool:
         return len(spans) <= self._sizes[-1] and all(
@@ -61,13 +66,13 @@ class DecodeGraphs:
     def logits(self, spans: list[Span]) -> Tensor:
         rows = len(spans)
         size = self._sizes[bisect_left(self._sizes, rows)]
-        given, fixed = self._make_batch(spans), self._batches[size]
+        given, fixed = self._prepare(spans), self._inputs[size]
         # Filler rows write no keys and attend to none.
         for source, target, filler in (
-            (given.ids, fixed.ids, 0),
-            (given.positions, fixed.positions, 0),
-            (given.slots, fixed.slots, _NO_SLOT),
-            (given.sampled, fixed.sampled, 0),
+            (given.batch.ids, fixed.batch.ids, 0),
+            (given.batch.positions, fixed.batch.positions, 0),
+            (given.batch.slots, fixed.batch.slots, _NO_SLOT),
+            (given.batch.sampled, fixed.batch.sampled, 0),
             (given.tiles(1), fixed.tiles(1), 0),
         ):
             target[:rows].copy_(source)
@@ -77,14 +82,20 @@ class DecodeGraphs:
         self._replays[size]()
         return self._logits[:rows].clone()  # The next replay overwrites it.
 
-    def _forward(
-        self, forward: Callable[["TritonAttentionBackend"], Tensor], batch: "TritonAttentionBackend"
-    ) -> None:
-        batch.layers_seen = 0
-        self._logits[: len(batch.ids)].copy_(forward(batch))
+    def _prepare(self, spans: list[Span]) -> "TritonAttentionBackend":
+        from carpool.attention.triton_backend import TritonAttentionBackend
+
+        return TritonAttentionBackend(PackedBatch(spans, self._device), self._kv)
+
+    def _run(self, attention: "TritonAttentionBackend") -> None:
+        attention.layer_options.clear()
+        batch = attention.batch
+        self._logits[: len(batch.ids)].copy_(self._forward(batch, attention))
 
 
 class _CudaCapture:
+    """Records functions as CUDA graphs that share one memory pool."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 

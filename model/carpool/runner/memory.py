@@ -15,11 +15,13 @@ from carpool.settings import Settings
 
 # On a CPU, pages are taken as they are used; old prefixes alone may keep this much in use.
 _CPU_RESIDENT_BYTES = 512 * MIB
-_DEAREST_DRAW = SamplingMetadata(SamplingFilters(top_p=0.9, typical_p=0.9), with_logprob=True)
+_COSTLIEST_SAMPLING = SamplingMetadata(SamplingFilters(top_p=0.9, typical_p=0.9), with_logprob=True)
 
 
 @dataclass(frozen=True)
 class PassLimits:
+    """The most rows and tokens in one pass."""
+
     rows: int
     tokens: int
 
@@ -37,16 +39,16 @@ class PassLimits:
 def worst_pass(
     limits: PassLimits, max_length: int, packed: bool, has_encoder: bool
 ) -> tuple[Plan, list[SamplingMetadata]]:
-    """Every row and token in use, and every row sampled in the dearest way."""
+    """Returns a pass with every row and token in use, and the costliest sampling."""
     rows = min(limits.rows, limits.tokens)
     length = min(limits.tokens // rows, max_length - 1)
     tokens = [1] * length
-    draws = [_DEAREST_DRAW] * rows
+    sampling = [_COSTLIEST_SAMPLING] * rows
     if packed:  # Nobody reads the result, so all rows may write to one block.
-        return PackedPlan([Span(tokens, 0, [0] * blocks_for(length), True)] * rows), draws
+        return PackedPlan([Span(tokens, 0, [0] * blocks_for(length), True)] * rows), sampling
     if has_encoder:
-        return PaddedPlan(-1, [[1]] * rows, sources=[tokens] * rows), draws
-    return PaddedPlan(-1, [tokens] * rows), draws
+        return PaddedPlan(-1, [[1]] * rows, sources=[tokens] * rows), sampling
+    return PaddedPlan(-1, [tokens] * rows), sampling
 
 
 def measure(run: Callable[[], object], device: torch.device) -> tuple[int, int]:
@@ -65,7 +67,10 @@ def measure(run: Callable[[], object], device: torch.device) -> tuple[int, int]:
 
 
 def margin(free: int, on_gpu: bool) -> int:
-    """For fragmentation, long contexts and CUDA graphs. A CPU needs more: there, too much kills."""
+    """Returns the bytes kept back for fragmentation, long contexts and CUDA graphs.
+
+    A CPU needs more, because running out of memory there ends the process.
+    """
     return max(512 * MIB, free // 20) if on_gpu else max(128 * MIB, free // 5)
 
 

@@ -1,9 +1,10 @@
-"""Runs a transformers model on packed tokens, by standing in for its attention."""
+"""Runs packed plans: a forward pass, an attention back end and a KV cache, put together."""
 
 import torch
 from torch import Tensor
 
-from carpool.attention.base import PackedBatch
+from carpool.attention.base import AttentionBackend
+from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
 from carpool.attention.torch_backend import TorchAttentionBackend
 from carpool.models.transformers_forward import Forward
@@ -12,15 +13,18 @@ from carpool.runner.cuda_graphs import DecodeGraphs
 
 
 class PackedModel:
+    """A model over paged KV memory. The builder swaps its parts for faster ones."""
+
     def __init__(self, forward: Forward, kv: KvCache, device: torch.device) -> None:
         self.forward = forward
         self.kv = kv
         self.device = device
-        self.batch_type: type[PackedBatch] = TorchAttentionBackend
+        self.backend: type[AttentionBackend] = TorchAttentionBackend
         self.graphs: DecodeGraphs | None = None
 
     def logits(self, plan: PackedPlan) -> Tensor:
         self.kv.copy_blocks(plan.copies)
         if self.graphs and self.graphs.covers(plan.spans):
             return self.graphs.logits(plan.spans)
-        return self.forward(self.batch_type(plan.spans, self.kv, self.device))
+        batch = PackedBatch(plan.spans, self.device)
+        return self.forward(batch, self.backend(batch, self.kv))

@@ -16,10 +16,12 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
-class _Cohort:
+class _CohortState:
+    """The tensors that one cohort keeps between its passes."""
+
     ids: Tensor
     mask: Tensor
-    """Over `ids`, or over the encoder's tokens if there is an encoder."""
+    """It covers `ids`, or the encoder's tokens if there is an encoder."""
     encoded: Tensor | None = None
     cache: Any = None
 
@@ -38,12 +40,14 @@ class _Cohort:
 
 
 class PaddedModel:
+    """A model that is called as `generate` would call it, with one cache for each cohort."""
+
     def __init__(self, model: Any, use_cache: bool = True) -> None:
         self.model = model
         self.use_cache = use_cache
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in self._arguments), _CACHE_NAMES[1])
-        self._cohorts: dict[int, _Cohort] = {}
+        self._cohorts: dict[int, _CohortState] = {}
 
     def logits(self, plan: PaddedPlan) -> Tensor:
         for ended in self._cohorts.keys() - plan.live_cohorts:
@@ -61,13 +65,13 @@ class PaddedModel:
         logits: Tensor = outputs.logits[:, -1].contiguous()
         return logits
 
-    def _start(self, plan: PaddedPlan) -> _Cohort:
+    def _start(self, plan: PaddedPlan) -> _CohortState:
         if not plan.sources:
-            return _Cohort(*self._pad(plan.tokens, on_left=True))
+            return _CohortState(*self._pad(plan.tokens, on_left=True))
         source, mask = self._pad(plan.sources, on_left=False)
         encoded = self.model.get_encoder()(input_ids=source, attention_mask=mask)
         ids = upload(plan.tokens, source.device)
-        return _Cohort(ids, mask, encoded.last_hidden_state)
+        return _CohortState(ids, mask, encoded.last_hidden_state)
 
     def _pad(self, rows: list[list[int]], on_left: bool) -> tuple[Tensor, Tensor]:
         """Any token will do as padding, since the mask hides it."""
@@ -79,7 +83,7 @@ class PaddedModel:
         ids = upload(filled, self.model.device)
         return ids.clamp(min=0), (ids >= 0).long()
 
-    def _inputs(self, cohort: _Cohort) -> dict[str, Any]:
+    def _inputs(self, cohort: _CohortState) -> dict[str, Any]:
         options: dict[str, Any] = {"attention_mask": cohort.mask, self._cache_name: cohort.cache}
         if cohort.encoded is not None:
             encoded: Any = cohort.encoded

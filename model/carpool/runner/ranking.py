@@ -8,7 +8,7 @@ _CHUNK = 64
 
 
 def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`."""
+    """Returns what `topk` would."""
     rows, width = scores.shape
     if count == 1 and scores.is_cpu:
         columns = torch.from_numpy(scores.numpy().argmax(axis=1, keepdims=True))

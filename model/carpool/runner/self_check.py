@@ -1,11 +1,19 @@
-"""A fast path is used only if it gives the plain model's logits on a few short sequences."""
+"""A fast path is used only if it gives the plain model's logits on a few short sequences.
+
+The kernels are also compared one by one, in `attention/self_check.py` and `LinearMethod`.
+"""
 
 import random
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from carpool.attention.batch import PackedBatch
+from carpool.errors import Mismatch
+from carpool.models.architecture import position_thresholds
 from carpool.plans.blocks import blocks_for
 from carpool.plans.forward import PackedPlan, PaddedPlan, Span
 from carpool.plans.sampling import SamplingFilters, SamplingMetadata
@@ -13,89 +21,170 @@ from carpool.runner.packed_model import PackedModel
 from carpool.runner.padded_model import PaddedModel
 from carpool.runner.sampler import sample
 
+TOLERANCE = {
+    torch.float32: 1e-3,
+    torch.float16: 0.05,
+    torch.bfloat16: 0.2,
+    torch.int16: 0.05,
+    torch.int8: 0.3,
+}
+"""The most that outputs may differ, by the type that is rounded to, for the touchiest model."""
+
 # The long sequence crosses a block's edge, and on a GPU the edge of a kernel's tile too.
-_LONG = {"cpu": 19, "cuda": 83}
-_SHORT = 5
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
-TOLERANCE |= {torch.int16: 0.05, torch.int8: 0.3}
-
-
-class Mismatch(Exception):
-    pass
+_LONG_TOKENS = {"cpu": 19, "cuda": 83}
+_SHORT_TOKENS = 5
+# The long sequence grows to pass a threshold up to this. A later one is reached by an offset.
+_MAX_LONG_TOKENS = {"cpu": 160, "cuda": 1100}
+_PAST_THRESHOLD = 12
+# A fast path may differ by this many times what other rounding errors do to the plain model.
+_NOISE_MARGIN = 3
+# The native kernels round activations to 16 bits, so tiny differences grow to about this.
+_TOLERANCE_AFTER_ROUNDING = 0.01
 
 
 def check_native_sampler() -> None:
-    filters = (
+    filters = [
         SamplingFilters(0.7),
         SamplingFilters(top_k=9, min_p=0.1),
         SamplingFilters(top_p=0.9, typical_p=0.8),
-    )
-    draws = [SamplingMetadata(sampling, noise_key=key) for key, sampling in enumerate(filters * 4)]
-    logits = 2 * torch.randn(len(draws), 300, generator=torch.Generator().manual_seed(0))
-    native, plain = (
-        [pick.token for picks in sample(logits.clone(), draws, natively) for pick in picks or ()]
-        for natively in (True, False)
-    )
-    if native != plain:
-        raise Mismatch("it draws other tokens than the plain sampler")
+    ]
+    sampling = [SamplingMetadata(own, noise_key=key) for key, own in enumerate(filters * 4)]
+    logits = 2 * torch.randn(len(sampling), 300, generator=torch.Generator().manual_seed(0))
+
+    def tokens(natively: bool) -> list[int]:
+        rows = sample(logits.clone(), sampling, natively)
+        return [sampled.token for row in rows for sampled in row or ()]
+
+    if tokens(natively=True) != tokens(natively=False):
+        raise Mismatch("it samples other tokens than the plain sampler")
 
 
 class SelfCheck:
-    """Create it before the model is changed in any way."""
+    """The plain model's logits for two sequences, and the trials that must reproduce them.
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.tolerance = TOLERANCE[dtype]
+    Create it before the model is changed in any way.
+    """
+
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, max_length: int
+    ) -> None:
         self._has_encoder = model.config.is_encoder_decoder
-        vocab = model.config.get_text_config(decoder=True).vocab_size
-        ordinary = range(vocab // 4, vocab // 2)  # Special tokens sit at a vocabulary's ends.
+        config = model.config.get_text_config(decoder=True)
+        thresholds = position_thresholds(config, max_length - _PAST_THRESHOLD)
+        lengths = [n + _PAST_THRESHOLD for n in thresholds if n < _MAX_LONG_TOKENS[device.type]]
+        length = max([_LONG_TOKENS[device.type], *lengths])
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        if positions > 0:
+            length = min(length, positions)
+        # Special tokens sit at the ends of a vocabulary.
+        ordinary = range(config.vocab_size // 4, config.vocab_size // 2)
         choose = random.Random(0).choices
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-        length = (
-            min(_LONG[device.type], positions)
-            if positions and positions > 0
-            else _LONG[device.type]
-        )
-        self._long, self._short = choose(ordinary, k=length), choose(ordinary, k=_SHORT)
-        self.blocks = blocks_for(length) + 1
-        # Each sequence's logits after its last two tokens.
-        self._expected = [self._plain(model, row, device) for row in (self._long, self._short)]
+        self._long = choose(ordinary, k=length)
+        self._short = choose(ordinary, k=_SHORT_TOKENS)
+        self.num_blocks = blocks_for(length) + 1
 
-    def packed(self, model: PackedModel) -> None:
-        """Chunked prefill, two sequences in a pass, blocks out of order, and decode."""
-        long, short, cut = self._long, self._short, len(self._long) // 2
-        blocks = list(range(self.blocks - 1, 0, -1))
-        model.logits(PackedPlan([Span(long[:cut], 0, blocks, False)]))
-        prefill = [Span(long[cut:-1], cut, blocks, True), Span(short[:-1], 0, [0], True)]
-        first = model.logits(PackedPlan(prefill))
-        decode = [
-            Span(long[-1:], len(long) - 1, blocks, True),
-            Span(short[-1:], _SHORT - 1, [0], True),
-        ]
-        second = model.logits(PackedPlan(decode))
-        self._compare(torch.stack([first, second], dim=1), torch.stack(self._expected))
+        self._expected = self._plain_logits(model, device)
+        self._offset = thresholds[-1] if thresholds and thresholds[-1] > length else 0
+        self._expected_at_offset = self._plain_logits_at_offset(model, device)
+        self.tolerance = TOLERANCE[dtype]
+        if dtype != torch.float32:
+            noise = _relative_error(self._noisy_logits(model, device, dtype), self._expected)
+            least = 2 * torch.finfo(dtype).eps
+            self.tolerance = min(self.tolerance, max(least, _NOISE_MARGIN * noise))
 
-    def padded(self, model: PaddedModel, may_pad: bool) -> None:
-        """Two rows that start together and then swap places."""
+    def packed(self, model: PackedModel, rounded_to: torch.dtype | None = None) -> None:
+        """With `rounded_to`, the weights have just been rounded. That moves the logits a lot, so
+        later trials are held to this one's instead of the plain model's.
+        """
+        logits = self._packed_logits(model)
+        at_offset = None if self._expected_at_offset is None else self._logits_at_offset(model)
+        self._compare(logits, self._expected, rounded_to)
+        if at_offset is not None and self._expected_at_offset is not None:
+            self._compare(at_offset, self._expected_at_offset, rounded_to)
+        if rounded_to:
+            self._expected, self._expected_at_offset = logits, at_offset
+            self.tolerance = max(self.tolerance, _TOLERANCE_AFTER_ROUNDING)
+
+    def padded(
+        self, model: PaddedModel, may_pad: bool, rounded_to: torch.dtype | None = None
+    ) -> None:
+        """Runs two rows that start together and then swap places."""
         chosen = [0, 1] if may_pad else [0, 0]
         rows = [(self._long, self._short)[number] for number in chosen]
         starts = [row[-2:-1] if self._has_encoder else row[:-1] for row in rows]
         live = frozenset([0])
         first = model.logits(PaddedPlan(0, starts, rows if self._has_encoder else [], None, live))
         second = model.logits(PaddedPlan(0, [row[-1:] for row in rows[::-1]], [], [1, 0], live))
-        expected = torch.stack([self._expected[number] for number in chosen])
-        self._compare(torch.stack([first, second.flip(0)], dim=1), expected)
+        logits = torch.stack([first, second.flip(0)], dim=1)
+        self._compare(logits, self._expected[chosen], rounded_to)
+
+    def _packed_logits(self, model: PackedModel) -> Tensor:
+        """Runs a chunked prefill, two sequences in a pass, blocks out of order, and a decode."""
+        long, short, cut = self._long, self._short, len(self._long) // 2
+        blocks = list(range(self.num_blocks - 1, 0, -1))
+        # An earlier trial has left the right keys and values there, which would hide a lost write.
+        model.kv.poison(self.num_blocks)
+        model.logits(PackedPlan([Span(long[:cut], 0, blocks, False)]))
+        prefill = [Span(long[cut:-1], cut, blocks, True), Span(short[:-1], 0, [0], True)]
+        first = model.logits(PackedPlan(prefill))
+        decode = [
+            Span(long[-1:], len(long) - 1, blocks, True),
+            Span(short[-1:], len(short) - 1, [0], True),
+        ]
+        second = model.logits(PackedPlan(decode))
+        return torch.stack([first, second], dim=1).cpu()
+
+    def _logits_at_offset(self, model: PackedModel) -> Tensor:
+        batch = PackedBatch([Span(self._short, 0, [0], True)], model.device)
+        batch.positions += self._offset
+        model.kv.poison(1)
+        return model.forward(batch, model.backend(batch, model.kv)).cpu()
 
     @torch.no_grad()
-    def _plain(self, model: Any, row: list[int], device: torch.device) -> Tensor:
-        ids = torch.tensor([row], device=device)
-        decoder = {"decoder_input_ids": ids[:, -2:]} if self._has_encoder else {}
-        logits: Tensor = model(input_ids=ids, use_cache=False, **decoder).logits[0, -2:]
-        return logits.cpu().clone()
+    def _plain_logits(self, model: Any, device: torch.device) -> Tensor:
+        """Returns each sequence's logits after its last two tokens."""
+        rows = []
+        for tokens in (self._long, self._short):
+            ids = torch.tensor([tokens], device=device)
+            decoder = {"decoder_input_ids": ids[:, -2:]} if self._has_encoder else {}
+            rows.append(model(input_ids=ids, use_cache=False, **decoder).logits[0, -2:].cpu())
+        return torch.stack(rows)
 
-    def _compare(self, got: Tensor, expected: Tensor) -> None:
-        got, expected = (
-            x.float() - x.float().mean(dim=-1, keepdim=True) for x in (got.cpu(), expected)
-        )
-        error = ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean().item()
-        if not error <= self.tolerance:
+    @torch.no_grad()
+    def _plain_logits_at_offset(self, model: Any, device: torch.device) -> Tensor | None:
+        if not self._offset or self._has_encoder or not model.is_backend_compatible():
+            return None
+        ids = torch.tensor([self._short], device=device)
+        positions = torch.arange(len(self._short), device=device)[None] + self._offset
+        logits: Tensor = model(input_ids=ids, position_ids=positions, use_cache=False).logits
+        return logits[:, -1].cpu().clone()
+
+    def _noisy_logits(self, model: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Runs the plain model as if each of its products had been rounded another way."""
+        generator = torch.Generator().manual_seed(0)
+
+        def add_noise(module: nn.Module, inputs: object, output: Any) -> Any:
+            if not isinstance(output, Tensor):  # Some routers are linear layers that return more.
+                return output
+            noise = torch.randn(output.shape, generator=generator) * torch.finfo(dtype).eps / 2
+            return (output.float() * (1 + noise.to(output.device))).to(output.dtype)
+
+        with ExitStack() as hooks:
+            for module in model.modules():
+                if isinstance(module, nn.Linear | Conv1D):
+                    hooks.enter_context(module.register_forward_hook(add_noise))
+            return self._plain_logits(model, device)
+
+    def _compare(self, logits: Tensor, expected: Tensor, rounded_to: torch.dtype | None) -> None:
+        tolerance = max(self.tolerance, TOLERANCE[rounded_to]) if rounded_to else self.tolerance
+        error = _relative_error(logits, expected)
+        if not error <= tolerance:
             raise Mismatch(f"its logits differ from the plain model's by {error:.2%}")
+
+
+def _relative_error(logits: Tensor, expected: Tensor) -> float:
+    """A constant added to a row of logits changes no probability, so each row is centred first."""
+    logits, expected = logits.cpu().float(), expected.float()
+    logits = logits - logits.mean(dim=-1, keepdim=True)
+    expected = expected - expected.mean(dim=-1, keepdim=True)
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).mean())

@@ -2,24 +2,30 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from itertools import takewhile
 
 from carpool.plans.blocks import BLOCK_SIZE
 from carpool.scheduler.sequence import Row
 
 
 class BlockPool:
-    """Reference-counted blocks. A full block is keyed by all the tokens up to its end."""
+    """Reference-counted KV blocks, and the prefix cache over them.
+
+    A full block is keyed by all the tokens up to its end. One that has a key but no holder is
+    idle: it counts as free, and is reused if its prefix comes again first.
+    """
 
     def __init__(self, size: int, resident: int | None = None, reuse_prefixes: bool = True) -> None:
-        """Past `resident` blocks, old prefixes make way before untouched memory is taken."""
+        """Past `resident` blocks, idle ones are evicted before untouched memory is taken."""
         self.size = size
         self._resident = size if resident is None else resident
         self._reuse_prefixes = reuse_prefixes
         self._touched = 0
-        self._holders: dict[int, int] = {}
+        self._holders: Counter[int] = Counter()
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # keyed but unheld, oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The oldest comes first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
 
@@ -28,7 +34,10 @@ class BlockPool:
         return self.size - self._touched + len(self._blank) + len(self._idle)
 
     def holders(self, block: int) -> int:
-        return self._holders.get(block, 0)
+        return self._holders[block]
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        return sum(map(self._idle.__contains__, blocks))
 
     def allocate(self) -> int:
         if self._blank:
@@ -44,31 +53,28 @@ class BlockPool:
         return block
 
     def share(self, blocks: list[int]) -> list[int]:
-        for block in blocks:
-            self._idle.pop(block, None)
-            self._holders[block] = self.holders(block) + 1
+        for block in filter(self._idle.__contains__, blocks):
+            del self._idle[block]
+        self._holders.update(blocks)
         return list(blocks)
 
     def release(self, blocks: list[int]) -> None:
-        # Tail first, so that the start of a prefix is the last part to be evicted.
+        # The tail goes first, so that the start of a prefix is the last part to be evicted.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            del self._holders[block]
+            self._holders.pop(block)
             if block in self._key_by_block:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
 
     def cached_prefix(self, row: Row) -> list[int]:
-        """Blocks that hold the row's start. The last token is left out: its logits are needed."""
-        blocks = []
-        for key in self._keys(row, (len(row.tokens) - 1) // BLOCK_SIZE):
-            if key not in self._block_by_key:
-                break
-            blocks.append(self._block_by_key[key])
-        return blocks
+        """Returns the blocks that hold the row's start, short of the token that needs logits."""
+        keys = self._keys(row, (len(row.tokens) - 1) // BLOCK_SIZE)
+        found = takewhile(self._block_by_key.__contains__, keys)
+        return list(map(self._block_by_key.__getitem__, found))
 
     def publish(self, row: Row, start: int, end: int) -> None:
         """Offers the blocks that computing tokens `start` to `end` will fill."""
@@ -80,11 +86,19 @@ class BlockPool:
                 self._block_by_key[key] = block
                 self._key_by_block[block] = key
 
-    def forget_prefixes(self) -> None:
-        self._blank += self._idle
-        self._idle.clear()
-        self._block_by_key.clear()
-        self._key_by_block.clear()
+    def unpublish(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if key := self._key_by_block.pop(block, None):
+                del self._block_by_key[key]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
+
+    def forget_prefix(self, row: Row) -> None:
+        self.unpublish(self.cached_prefix(row))
+
+    def forget_all_prefixes(self) -> None:
+        self.unpublish(list(self._key_by_block))
 
     def _keys(self, row: Row, count: int) -> list[bytes]:
         if not self._reuse_prefixes:
@@ -92,7 +106,7 @@ class BlockPool:
         keys = row.block_keys
         for start in range(len(keys) * BLOCK_SIZE, count * BLOCK_SIZE, BLOCK_SIZE):
             tokens = array("i", row.tokens[start : start + BLOCK_SIZE]).tobytes()
-            # Another hash for the salt, so that no salt can stand in for a prefix.
+            # The salt has another hash function, so that no salt can stand in for a prefix.
             before = keys[-1] if keys else hashlib.blake2s(row.salt.encode()).digest()
             keys.append(hashlib.sha256(before + tokens).digest())
         return keys[:count]

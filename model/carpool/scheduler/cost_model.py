@@ -2,23 +2,26 @@
 
 import math
 
-_MEMORY = 0.95  # The weight that a pass keeps each time another is measured
-_LEAST_SPREAD = 0.1  # Sizes closer together than this, relatively, cannot tell the two apart.
+_DECAY = 0.95  # A pass keeps this share of its weight each time another is measured.
+# Passes whose sizes differ by less than this share cannot tell the two numbers apart.
+_LEAST_SPREAD = 0.1
 _UNKNOWN_OVERHEAD_TOKENS = 32
 
 
 class CostModel:
+    """A least-squares line through the sizes and times of recent passes."""
+
     def __init__(self) -> None:
         self.fixed = 0.0
         self.per_token = 0.0
         self._overhead: float | None = None
-        # Weighted sums of 1, tokens, seconds, tokens squared, and tokens times seconds.
+        # These are weighted sums of 1, tokens, seconds, tokens squared, and tokens times seconds.
         self._sums: tuple[float, ...] = (0.0,) * 5
         self._largest = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
         terms = (1, tokens, seconds, tokens**2, tokens * seconds)
-        self._sums = tuple(_MEMORY * old + new for old, new in zip(self._sums, terms, strict=True))
+        self._sums = tuple(_DECAY * old + new for old, new in zip(self._sums, terms, strict=True))
         self._largest = max(self._largest, tokens)
         _, size, time, size_squared, product = (total / self._sums[0] for total in self._sums)
         variance = size_squared - size**2
@@ -35,7 +38,7 @@ class CostModel:
         return _UNKNOWN_OVERHEAD_TOKENS if self._overhead is None else self._overhead
 
     def tokens_within(self, latency_seconds: float) -> float:
-        """An arriving input waits out one pass and rides in the next, so each may take half."""
+        """An arriving input waits for one pass and runs in the next, so each may take half."""
         if not self.per_token:
             return math.inf
         fitting = (latency_seconds / 2 - self.fixed) / self.per_token

@@ -1,7 +1,7 @@
 """Groups rows that each need a single pass, so that padding costs less than another pass would."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +10,20 @@ from carpool.scheduler.shapes import ShapeCosts
 
 @dataclass(eq=False)
 class EncodedRow:
-    """One row of one input."""
+    """One row of one input, ready for the model."""
 
     features: Any
     length: int
     kind: Hashable = None
-    """Only items of one kind can share a pass."""
+    """Only rows of one kind can share a pass."""
     request_id: int = 0
 
 
 class _Turns:
-    """Items in order of arrival, with callers taking turns."""
+    """Rows in order of arrival, with requests taking turns."""
 
     def __init__(self) -> None:
-        self._by_request: OrderedDict[int, dict[EncodedRow, None]] = OrderedDict()
+        self.by_request: OrderedDict[int, dict[EncodedRow, None]] = OrderedDict()
         self._count = 0
 
     def __len__(self) -> int:
@@ -31,27 +31,27 @@ class _Turns:
 
     @property
     def first(self) -> EncodedRow:
-        return next(iter(next(iter(self._by_request.values()))))
+        return next(iter(next(iter(self.by_request.values()))))
 
-    def add(self, item: EncodedRow) -> None:
-        self._by_request.setdefault(item.request_id, OrderedDict())[item] = None
+    def add(self, row: EncodedRow) -> None:
+        self.by_request.setdefault(row.request_id, OrderedDict())[row] = None
         self._count += 1
 
-    def discard(self, item: EncodedRow) -> bool:
-        own = self._by_request.get(item.request_id, {})
-        if item not in own:
+    def discard(self, row: EncodedRow) -> bool:
+        own = self.by_request.get(row.request_id, {})
+        if row not in own:
             return False
-        del own[item]
+        del own[row]
         self._count -= 1
         if own:
-            self._by_request.move_to_end(item.request_id)
+            self.by_request.move_to_end(row.request_id)
         else:
-            del self._by_request[item.request_id]
+            del self.by_request[row.request_id]
         return True
 
 
 class RowQueue:
-    """Every pass is built around the item whose turn it is, so no length can be starved."""
+    """The rows that wait. Each pass is built around the one whose turn it is, so none starves."""
 
     def __init__(self) -> None:
         self._all = _Turns()
@@ -60,16 +60,20 @@ class RowQueue:
     def __len__(self) -> int:
         return len(self._all)
 
-    def add(self, item: EncodedRow) -> None:
-        self._all.add(item)
-        self._by_shape.setdefault(item.kind, {}).setdefault(item.length, _Turns()).add(item)
+    @property
+    def request_ids(self) -> Container[int]:
+        return self._all.by_request.keys()
 
-    def discard(self, item: EncodedRow) -> None:
-        if self._all.discard(item):
-            self._unfile(item)
+    def add(self, row: EncodedRow) -> None:
+        self._all.add(row)
+        self._by_shape.setdefault(row.kind, {}).setdefault(row.length, _Turns()).add(row)
+
+    def discard(self, row: EncodedRow) -> None:
+        if self._all.discard(row):
+            self._unfile(row)
 
     def take(self, max_rows: int, max_tokens: float, max_padding: float) -> list[EncodedRow]:
-        """The next item, and then whichever adds the least padding, while the limits allow."""
+        """Takes the next row, and then whichever adds the least padding, while the limits allow."""
         taken = [self._all.first]
         self.discard(taken[0])
         width, padding = taken[0].length, 0
@@ -87,7 +91,7 @@ class RowQueue:
     def take_for_shapes(
         self, costs: ShapeCosts, max_rows: int, max_tokens: int, max_seconds: float
     ) -> list[EncodedRow]:
-        """The first chunk of the cheapest way to run all that needs the next item's length."""
+        """Takes the first chunk of the cheapest way to run all rows of the next one's length."""
         taken = [self._all.first]
         lengths = self._by_shape[taken[0].kind]
         bucket = costs.bucket(taken[0].length)
@@ -96,7 +100,7 @@ class RowQueue:
         largest = max(shape.rows for shape in costs.seconds)
         shape = costs.cover(min(alike, 2 * largest), taken[0].length, max_rows, max_seconds)[0]
         self.discard(taken[0])
-        # Longest first: a shorter item may have a seat that would otherwise carry filler.
+        # The longest go first. A shorter row may take a place that would otherwise hold filler.
         while len(taken) < min(shape.rows, max_rows):
             length = max((n for n in lengths if shape.holds(1, n)), default=0)
             if not length:
@@ -105,10 +109,10 @@ class RowQueue:
             self.discard(taken[-1])
         return taken
 
-    def _unfile(self, item: EncodedRow) -> None:
-        lengths = self._by_shape[item.kind]
-        lengths[item.length].discard(item)
-        if not lengths[item.length]:
-            del lengths[item.length]
+    def _unfile(self, row: EncodedRow) -> None:
+        lengths = self._by_shape[row.kind]
+        lengths[row.length].discard(row)
+        if not lengths[row.length]:
+            del lengths[row.length]
         if not lengths:
-            del self._by_shape[item.kind]
+            del self._by_shape[row.kind]

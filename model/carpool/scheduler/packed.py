@@ -1,69 +1,79 @@
 """Plans passes of packed tokens over paged KV memory, under a token budget."""
 
+from bisect import bisect_left
+
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import PackedPlan, Span
-from carpool.scheduler.base import Scheduler, SchedulerOutput, copy_rows
+from carpool.scheduler.base import Scheduler, SchedulerOutput, copy_row
 from carpool.scheduler.block_pool import BlockPool
-from carpool.scheduler.sequence import Sequence
+from carpool.scheduler.sequence import Row, Sequence
 
 
 class PackedScheduler(Scheduler):
+    """Continuous batching with chunked prefill, a prefix cache, and preemption by recompute."""
+
     def __init__(self, pool: BlockPool, max_rows: int, max_tokens: int) -> None:
         super().__init__(max_rows, max_tokens)
         self.pool = pool
         self._copies: dict[Sequence, list[tuple[int, int]]] = {}
+        self._solo_turns: dict[Sequence, int] = {}
+        self._num_passes = 0
+        self._last_pass_was_solo = False
 
     def schedule(self) -> SchedulerOutput:
-        # All preemption comes before the first grant, because a grant publishes its blocks.
-        self._preempt_for_fairness()
+        # All preemption comes first, because scheduling a token publishes its block.
+        self._rebalance()
         memory_is_short = self._grow_running()
-        num_scheduled_tokens, budget = self._grant_running()
-        num_cached_tokens = {}
-        while (budget > 0 and not memory_is_short) or not num_scheduled_tokens:
-            sequence = self._next_waiting()
-            if not sequence or not self._has_seat_for(sequence):
-                break
-            if (num_scheduled_tokens and budget < len(sequence.rows)) or not self._has_memory_for(
-                sequence
-            ):
-                break
-            self._admit(sequence)
-            num_cached_tokens[sequence] = sequence.num_computed_tokens
-            num_scheduled_tokens[sequence] = self._grant(sequence, budget)
-            budget -= num_scheduled_tokens[sequence] * len(sequence.rows)
+        self._num_passes += 1
+        scheduled: dict[Sequence, int] = {}
+        admitted = []
+        # Shared passes alternate with those of the sequences that run alone.
+        if self._last_pass_was_solo or not any(map(self._runs_alone, self.running)):
+            scheduled, budget = self._schedule_running()
+            if not memory_is_short or not self.running:
+                admitted = self._schedule_waiting(scheduled, budget)
+        self._last_pass_was_solo = not scheduled
+        scheduled = scheduled or self._schedule_solo()
         copies = [copy for pending in self._copies.values() for copy in pending]
+        return SchedulerOutput(PackedPlan(_spans(scheduled), copies), scheduled, admitted)
+
+    def commit(self, output: SchedulerOutput) -> None:
+        super().commit(output)
         self._copies.clear()
-        return SchedulerOutput(
-            PackedPlan(_spans(num_scheduled_tokens), copies),
-            num_scheduled_tokens,
-            num_cached_tokens,
-        )
 
-    def branch(self, sequence: Sequence, parents: list[int]) -> None:
-        rows = copy_rows(sequence, parents)
-        for row in rows:
-            self.pool.share(row.blocks)
-        self._release(sequence)
-        sequence.rows = rows
+    def roll_back(self, output: SchedulerOutput) -> None:
+        for sequence in output.num_scheduled_tokens:
+            self._unpublish(sequence, sequence.num_computed_tokens)
+        # These may have taken a prefix that the pass was to compute.
+        for sequence in reversed(output.admitted):
+            self.preempt(sequence)
 
-    def allocate_draft_slots(self, sequence: Sequence, tokens: int) -> bool:
+    def allocate_draft_slots(self, sequence: Sequence, num_tokens: int) -> bool:
         blocks = sequence.rows[0].blocks
-        missing = blocks_for(sequence.length + tokens) - len(blocks)
+        missing = blocks_for(sequence.length + num_tokens) - len(blocks)
         if self._waiting or self.pool.free < 2 * missing:  # Real work has the first claim.
             return False
         blocks += [self.pool.allocate() for _ in range(missing)]
         return True
 
-    def accept_draft_tokens(self, sequence: Sequence, tokens: int) -> None:
-        self.pool.publish(
-            sequence.rows[0], sequence.num_computed_tokens, sequence.num_computed_tokens + tokens
-        )
-        super().accept_draft_tokens(sequence, tokens)
+    def accept_draft_token(self, sequence: Sequence) -> None:
+        start = sequence.num_computed_tokens
+        self.pool.publish(sequence.rows[0], start, start + 1)
+        super().accept_draft_token(sequence)
 
-    def drain(self) -> list[Sequence]:
-        sequences = super().drain()
-        self.pool.forget_prefixes()
-        return sequences
+    def discard_kv(self, sequence: Sequence) -> None:
+        self._unpublish(sequence, sequence.num_cached_tokens)
+        super().discard_kv(sequence)
+
+    def clear_suspicion(self, sequence: Sequence) -> None:
+        if not sequence.reuses_prefixes:  # It did well without the cached prefix, so that is bad.
+            for row in sequence.rows:
+                self.pool.forget_prefix(row)
+        super().clear_suspicion(sequence)
+
+    def reset(self) -> None:
+        super().reset()
+        self.pool.forget_all_prefixes()
 
     def capacity(self, width: int) -> int:
         return self.pool.size // width * BLOCK_SIZE
@@ -73,11 +83,11 @@ class PackedScheduler(Scheduler):
         return 1 - self.pool.free / self.pool.size
 
     def _grow_running(self) -> bool:
-        """Gives each running row a place for its newest token. True if that took a preemption."""
+        """Gives each running row a place for its newest token. Says if that took a preemption."""
         before = self.preemptions
         for sequence in list(self.running):
             while sequence in self.running and not self._grow(sequence):
-                self._preempt(self._victim())
+                self.preempt(self._victim(self.running))
         return self.preemptions > before
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -95,66 +105,135 @@ class PackedScheduler(Scheduler):
                 row.blocks.append(block)
         return True
 
-    def _grant_running(self) -> tuple[dict[Sequence, int], int]:
-        """Small debts are paid in full; long prompts share what is left with a new caller."""
-        waiting = self._next_waiting()
-        has_newcomer = (
-            waiting and not self._seats[waiting.request_id] and self._has_seat_for(waiting)
-        )
-        claimants = len(self.running) + bool(has_newcomer)
-        num_scheduled_tokens: dict[Sequence, int] = {}
-        budget = self.token_budget
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_uncomputed_tokens):
-            if num_scheduled_tokens and budget < len(sequence.rows):
-                break
-            num_scheduled_tokens[sequence] = self._grant(
-                sequence, budget // (claimants - len(num_scheduled_tokens))
-            )
-            budget -= num_scheduled_tokens[sequence] * len(sequence.rows)
-        return num_scheduled_tokens, budget
+    def _schedule_running(self) -> tuple[dict[Sequence, int], int]:
+        """Splits the token budget evenly, and passes on what a sequence cannot use.
 
-    def _grant(self, sequence: Sequence, budget: int) -> int:
-        granted = min(sequence.num_uncomputed_tokens, max(1, budget // len(sequence.rows)))
+        So decoding rows get their token, and long prompts share the rest. A new request that is
+        about to be admitted gets a share too. Returns the budget that is left, as well.
+        """
+        sharing = [sequence for sequence in self.running if not self._runs_alone(sequence)]
+        num_shares = len(sharing)
+        if any(sequence.num_uncomputed_tokens > 1 for sequence in sharing):
+            newcomer = self._next_to_admit()
+            if newcomer and newcomer.request_id not in self._slots:
+                num_shares += 1
+        scheduled: dict[Sequence, int] = {}
+        budget = self.token_budget
+        for sequence in sorted(sharing, key=lambda sequence: sequence.num_uncomputed_tokens):
+            if scheduled and budget < len(sequence.rows):
+                break
+            share = budget // (num_shares - len(scheduled))
+            scheduled[sequence] = self._schedule_tokens(sequence, share)
+            budget -= scheduled[sequence] * len(sequence.rows)
+        return scheduled, budget
+
+    def _schedule_waiting(self, scheduled: dict[Sequence, int], budget: int) -> list[Sequence]:
+        """Admits sequences while the budget lasts, adds them to `scheduled`, and returns them."""
+        admitted = []
+        while budget > 0 and (sequence := self._next_to_admit()):
+            if scheduled and budget < len(sequence.rows) and not self._is_wide(sequence):
+                break
+            self._admit(sequence)
+            admitted.append(sequence)
+            if not self._runs_alone(sequence):
+                scheduled[sequence] = self._schedule_tokens(sequence, budget)
+                budget -= scheduled[sequence] * len(sequence.rows)
+        return admitted
+
+    def _schedule_solo(self) -> dict[Sequence, int]:
+        """Of the sequences that run alone, it is the turn of the one that has waited longest."""
+        solos = filter(self._runs_alone, self.running)
+        sequence = min(solos, key=lambda solo: self._solo_turns.get(solo, 0))
+        self._solo_turns[sequence] = self._num_passes
+        return {sequence: self._schedule_tokens(sequence, self.token_budget)}
+
+    def _schedule_tokens(self, sequence: Sequence, budget: int) -> int:
+        count = min(sequence.num_uncomputed_tokens, max(1, budget // len(sequence.rows)))
+        start = sequence.num_computed_tokens
         # A pass writes all its KV before it reads any, so rows of the same pass can share blocks.
         for row in sequence.rows:
-            self.pool.publish(
-                row, sequence.num_computed_tokens, sequence.num_computed_tokens + granted
-            )
-        return granted
-
-    def _cached_prefixes(self, sequence: Sequence) -> list[list[int]]:
-        prefixes = [self.pool.cached_prefix(row) for row in sequence.rows]
-        shortest = min(map(len, prefixes))
-        return [prefix[:shortest] for prefix in prefixes]
-
-    def _has_memory_for(self, sequence: Sequence) -> bool:
-        prefixes = self._cached_prefixes(sequence)
-        idle = {block for prefix in prefixes for block in prefix if not self.pool.holders(block)}
-        fresh = (blocks_for(sequence.length) - len(prefixes[0])) * len(sequence.rows)
-        return fresh + len(idle) <= self.pool.free
+            self.pool.publish(row, start, start + count)
+        return count
 
     def _admit(self, sequence: Sequence) -> None:
-        self._seat(sequence)
+        self._start([sequence])
         for row, prefix in zip(sequence.rows, self._cached_prefixes(sequence), strict=True):
             row.blocks = self.pool.share(prefix)
-        sequence.num_computed_tokens = len(sequence.rows[0].blocks) * BLOCK_SIZE
+        sequence.num_cached_tokens = len(sequence.rows[0].blocks) * BLOCK_SIZE
+        sequence.num_computed_tokens = sequence.num_cached_tokens
         for row in sequence.rows:
             missing = blocks_for(sequence.length) - len(row.blocks)
             row.blocks += [self.pool.allocate() for _ in range(missing)]
 
+    def _cached_prefixes(self, sequence: Sequence) -> list[list[int]]:
+        if not sequence.reuses_prefixes:
+            return [[] for _ in sequence.rows]
+        prefixes = [self.pool.cached_prefix(row) for row in sequence.rows]
+        shortest = min(map(len, prefixes))
+        return [prefix[:shortest] for prefix in prefixes]
+
+    def _memory_free(self) -> int:
+        return self.pool.free
+
+    def _memory_needed(self, sequence: Sequence) -> int:
+        return blocks_for(sequence.length) * len(sequence.rows)
+
+    def _memory_held(self, sequence: Sequence) -> int:
+        return len(sequence.rows[0].blocks) - sequence.num_cached_tokens // BLOCK_SIZE
+
+    def _has_memory_for(self, sequence: Sequence) -> bool:
+        if super()._has_memory_for(sequence):
+            return True
+        # A cached block that a running sequence holds takes nothing from the free ones.
+        prefixes = self._cached_prefixes(sequence)
+        fresh = (blocks_for(sequence.length) - len(prefixes[0])) * len(sequence.rows)
+        return fresh + self.pool.count_idle(set().union(*prefixes)) <= self.pool.free
+
+    def _fork(self, sequence: Sequence, parents: list[int]) -> None:
+        """A parent's first child takes its row over. Another child takes the place of a row with
+        no child, so that only the blocks in which those two differ change hands.
+        """
+        childless = [row for index, row in enumerate(sequence.rows) if index not in parents]
+        rows, taken = [], set()
+        for parent in parents:
+            row = sequence.rows[parent]
+            if parent in taken:
+                row = copy_row(row)
+                replaced = childless.pop() if childless else Row([])
+                common = _common_length(row.blocks, replaced.blocks)
+                self.pool.share(row.blocks[common:])
+                self.pool.release(replaced.blocks[common:])
+            taken.add(parent)
+            rows.append(row)
+        for row in childless:
+            self.pool.release(row.blocks)
+        sequence.rows = rows
+
+    def _unpublish(self, sequence: Sequence, first_token: int) -> None:
+        for row in sequence.rows:
+            self.pool.unpublish(row.blocks[first_token // BLOCK_SIZE :])
+
     def _release(self, sequence: Sequence) -> None:
         self._copies.pop(sequence, None)
+        self._solo_turns.pop(sequence, None)
         for row in sequence.rows:
             self.pool.release(row.blocks)
             row.blocks = []
 
 
-def _spans(num_scheduled_tokens: dict[Sequence, int]) -> list[Span]:
+def _common_length(first: list[int], second: list[int]) -> int:
+    """Bisects, so that the comparing happens in C however long the context is."""
+    ends = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
+
+
+def _spans(scheduled: dict[Sequence, int]) -> list[Span]:
     spans = []
-    for sequence, granted in num_scheduled_tokens.items():
-        start, catches_up = sequence.num_computed_tokens, granted == sequence.num_uncomputed_tokens
+    for sequence, count in scheduled.items():
+        start = sequence.num_computed_tokens
+        is_sampled = count == sequence.num_uncomputed_tokens
         spans += [
-            Span(row.tokens[start : start + granted], start, row.blocks, catches_up)
+            Span(row.tokens[start : start + count], start, row.blocks, is_sampled)
             for row in sequence.rows
         ]
     return spans

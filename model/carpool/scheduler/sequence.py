@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Row:
+    """One line of tokens, and the KV blocks that hold them."""
+
     tokens: list[int]
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
-    """Names for the contents of this row's full blocks, worked out as they are needed."""
+    """The prefix cache's keys for this row's full blocks, worked out as they are needed."""
     salt: str = ""
     """Only rows with the same salt share blocks."""
 
@@ -21,11 +23,18 @@ class Sequence:
     rows: list[Row]
     max_length: int
     width: int = 1
-    """The most rows it will have."""
+    """The most rows it will have, which is the number of slots that it takes."""
     source: list[int] = field(default_factory=list)
     """The prompt of an encoder-decoder model, whose rows hold only the decoder's tokens."""
     num_computed_tokens: int = 0
-    """Tokens per row that the model has seen. There is no other notion of prefill or decode."""
+    """The tokens of each row that have KV. There is no other notion of prefill or decode."""
+    num_cached_tokens: int = 0
+    """The tokens that it found in the prefix cache when it was last admitted."""
+    is_suspect: bool = False
+    """It may have made a pass fail, so it runs in passes of its own until its next token."""
+    reuses_prefixes: bool = True
+    owns_tokens: bool = False
+    """The answers to one prompt share its lists until they grow, so that a queue stays small."""
 
     @property
     def length(self) -> int:

@@ -12,6 +12,8 @@ _SMOOTHING = 0.2
 
 
 class Shape(NamedTuple):
+    """A batch size and a length that a program was compiled for."""
+
     rows: int
     length: int = ANY_LENGTH
 

@@ -89,6 +89,11 @@ class Admission:
         limit = self._settings.max_queued_tokens
         _check(tokens, self.waiting_tokens, limit, "prompt tokens", "max_queued_tokens")
 
+    def has_room(self, rows: int, tokens: int) -> bool:
+        """A data set's next record waits for this, where a request would be refused."""
+        has_rows = self._open_rows + rows <= self.max_rows
+        return has_rows and self.waiting_tokens + tokens <= self._settings.max_queued_tokens
+
     def enter(self, job: Job) -> None:
         self._open_rows += job.parameters.rows
         self._waiting.add(job)

@@ -13,7 +13,7 @@ from carpool.tasks.registry import load_task, task_name
 
 
 def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
-    """The engine, and the settings with the task filled in."""
+    """Returns the engine, and the settings with the task filled in."""
     checkpoint = Checkpoint.find(settings)
     settings = replace(settings, task=task_name(checkpoint, settings))
     if settings.task not in GENERATED_TEXT_KEYS:
@@ -22,4 +22,4 @@ def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
 
     if settings.shapes:
         raise SetupError(f"shapes is for models that answer in one pass, not for {settings.task}")
-    return GenerationEngine.load(checkpoint, settings), settings
+    return GenerationEngine(checkpoint, settings), settings

@@ -9,6 +9,6 @@ SECRET_HEADER = "X-Carpool-Gateway"
 
 
 def bypassed(header: str | None) -> bool:
-    """Any local program or web page can reach DJL's own port, past the gateway's checks."""
+    """Whether a request came straight to DJL's own port, as any local program or web page can."""
     secret = os.environ.get(SECRET_VARIABLE, "")
     return bool(secret) and not hmac.compare_digest(secret.encode(), (header or "").encode())

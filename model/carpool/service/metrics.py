@@ -1,4 +1,4 @@
-"""The evidence that batching happens: Prometheus metrics, a timeline and a summary in the log."""
+"""Prometheus metrics, a timeline and a summary in the log."""
 
 import itertools
 import logging
@@ -28,7 +28,10 @@ Figures = dict[str, float]
 
 
 class Metrics:
-    """Fed by the stepping thread. `metrics` and `timeline` may be read from any other."""
+    """The service's counters, histograms and recent passes.
+
+    The stepping thread feeds it. Any thread may call `error`, `prometheus_text` and `timeline`.
+    """
 
     def __init__(self, admission: Admission, engine: Engine[Any]) -> None:
         self._admission = admission
@@ -71,13 +74,16 @@ class Metrics:
                 ("preemptions", "Sequences put back in the queue to be computed again."),
             )
         }
+        fallbacks = Gauge("fallbacks", "Speed-ups that failed a self-check.", ["setting"], **own)
+        for setting in engine.fallbacks:
+            fallbacks.labels(setting).set(1)
         self._errors = Counter("errors", "Failed inputs and requests.", ["code"], **own)
 
     def prometheus_text(self) -> bytes:
         return bytes(generate_latest(self._registry))
 
     def timeline(self, after: int = 0) -> list[dict[str, Any]]:
-        """Recent passes and who was in them, as [request, input, tokens]. There is no text."""
+        """Returns recent passes and who was in them, as [request, input, tokens], with no text."""
         return [step for step in self._timeline.copy() if step["step"] > after]
 
     def step(self, report: PassReport, started: float) -> None:

@@ -1,5 +1,6 @@
 """Reads a long input only as far ahead as it takes to keep the batch full."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,73 +19,64 @@ _MAX_HELD_WINDOWS = 16
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True)
-class Entry(Generic[Value]):
-    """One record in the window. Its `value` comes back out once all its jobs are done."""
+@dataclass
+class Room:
+    """How much more a window can take."""
 
-    value: Value
-    jobs: Sequence[Job]
+    rows: int
+    tokens: float
+    records: int
     size_bytes: int
+
+    def __bool__(self) -> bool:
+        return min(self.rows, self.tokens, self.records, self.size_bytes) > 0
+
+    def take(self, jobs: Sequence[Job], size_bytes: int) -> None:
+        self.rows -= sum(job.parameters.rows for job in jobs)
+        self.tokens -= sum(job.prompt_tokens for job in jobs)
+        self.records -= 1
+        self.size_bytes -= size_bytes
 
 
 class ReadAhead(Generic[Value]):
-    """A sliding window over a source of records, which leave it in the order they came.
+    """A sliding window over records, which leave it in the order in which they came."""
 
-    The source yields `None` when its next record has yet to arrive.
-    """
-
-    def __init__(self, source: Iterator[Entry[Value] | None], max_open_jobs: int) -> None:
-        self._source = source
-        self._max_open_jobs = max_open_jobs
-        self._entries: deque[Entry[Value]] = deque()
+    def __init__(self, max_rows: int, max_tokens: float = math.inf) -> None:
+        self._max_rows = max_rows
+        self._max_tokens = max_tokens
+        self._records: deque[tuple[Value, Sequence[Job], int]] = deque()
         self._open_jobs: list[Job] = []
         self._held_bytes = 0
-        self._is_exhausted = False
 
-    @property
-    def done(self) -> bool:
-        return self._is_exhausted and not self._entries
+    def __len__(self) -> int:
+        return len(self._records)
 
-    @property
     def open_jobs(self) -> list[Job]:
         self._open_jobs = [job for job in self._open_jobs if not job.done]
         return list(self._open_jobs)
 
-    @property
-    def room(self) -> int:
-        return max(0, self._max_open_jobs - len(self.open_jobs))
+    def room(self) -> Room:
+        jobs = self.open_jobs()
+        return Room(
+            rows=self._max_rows - sum(job.parameters.rows for job in jobs),
+            tokens=self._max_tokens - sum(job.prompt_tokens for job in jobs),
+            records=_MAX_HELD_WINDOWS * self._max_rows - len(self._records),
+            size_bytes=_MAX_HELD_BYTES - self._held_bytes,
+        )
 
-    def fill(self) -> Iterator[Sequence[Job]]:
-        """Takes in as many records as fit, and yields each one's jobs to be submitted."""
-        room = self.room
-        # Records come in bursts, so that the engine has a choice of lengths to group.
-        if room < self._max_open_jobs // 4:
-            return
-        while room > 0 and not self._is_full() and (entry := self._next_entry()):
-            self._entries.append(entry)
-            self._open_jobs += entry.jobs
-            self._held_bytes += entry.size_bytes
-            room -= len(entry.jobs)
-            if entry.jobs:
-                yield entry.jobs
+    def room_for_burst(self) -> Room | None:
+        """Records are read in bursts, so that the engine has a choice of lengths to group."""
+        room = self.room()
+        return room if room and room.rows >= self._max_rows // 4 else None
+
+    def add(self, value: Value, jobs: Sequence[Job], size_bytes: int) -> None:
+        self._records.append((value, jobs, size_bytes))
+        self._open_jobs += jobs
+        self._held_bytes += size_bytes
 
     def pop_finished(self) -> Iterator[Value]:
-        while self._entries and all(job.done for job in self._entries[0].jobs):
-            entry = self._entries.popleft()
-            self._held_bytes -= entry.size_bytes
-            yield entry.value
-
-    def close(self) -> None:
-        """Takes no more records from the source."""
-        self._is_exhausted = True
-
-    def _is_full(self) -> bool:
-        max_entries = _MAX_HELD_WINDOWS * self._max_open_jobs
-        return self._held_bytes >= _MAX_HELD_BYTES or len(self._entries) >= max_entries
-
-    def _next_entry(self) -> Entry[Value] | None:
-        try:
-            return next(self._source)
-        except StopIteration:
-            self._is_exhausted = True
-            return None
+        """Yields the values of the records at the front whose jobs are all done."""
+        while self._records and all(job.done for job in self._records[0][1]):
+            value, _, size_bytes = self._records.popleft()
+            self._held_bytes -= size_bytes
+            yield value

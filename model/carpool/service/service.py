@@ -1,179 +1,253 @@
-"""The one synchronous core under every host: `submit`, `step` and `cancel`."""
+"""The one core under every host: `parse`, `submit`, `step` and `drop`."""
 
-import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from carpool.engine import Engine
-from carpool.errors import Cancelled, CarpoolError, Overloaded, TooBig, Unavailable
+from carpool.errors import BadRequest, Cancelled, CarpoolError, Fault, Unavailable, quote
 from carpool.jobs.job import Job
-from carpool.protocol.hooks import Hooks
-from carpool.protocol.request import AnyRequest, Context, Refused, Request
+from carpool.protocol.hook_thread import HookThread
+from carpool.protocol.request import AnyRequest, Context, Request
 from carpool.protocol.wire import RawRequest, is_data_set
 from carpool.service.admission import Admission, Reservation
 from carpool.service.data_sets import DataSet
+from carpool.service.intake import Intake, Work, in_one_unit, run_now
 from carpool.service.metrics import Metrics
-from carpool.service.read_ahead import WINDOW_BATCHES
+from carpool.service.preparation import PreparedJobs, prepare
 from carpool.settings import Settings
 
-log = logging.getLogger(__name__)
+# Between two passes, intake gets as long as the last pass took, within these bounds.
+_MIN_INTAKE_SECONDS = 0.005
+_MAX_INTAKE_SECONDS = 0.025
 
 
 class Service:
-    """An engine with its admission and metrics. A host calls it from one thread."""
+    """An engine with its intake, admission and metrics. A host calls it from one thread."""
 
-    def __init__(self, engine: Engine[Any], settings: Settings, hooks: Hooks) -> None:
+    def __init__(self, engine: Engine[Any], settings: Settings, hooks: HookThread) -> None:
         self.engine = engine
         self.settings = settings
+        self.hooks = hooks
         self.admission = Admission(settings, engine.max_rows)
         self.metrics = Metrics(self.admission, engine)
-        self._context = Context(settings, hooks, self.admission.check_count, self.metrics.error)
+        self.data_sets: list[DataSet] = []
+        self.reply_deadline: float | None = None
+        """If a host sets this, `reply` waits until then for a reply that is slow to render."""
+        self._context = Context(
+            settings, hooks, self.admission.check_count, self.metrics.error, self._defer
+        )
+        self._intake = Intake()
         self._open: set[Job] = set()
         self._deadlines: dict[Job, float] = {}
-        self.data_sets: list[DataSet] = []
+        self._last_pass_seconds = 0.0
 
     @classmethod
     def load(cls, settings: Settings, bundle: Path | None = None) -> "Service":
-        from carpool.service.engines import load_engine
+        from carpool.service.engines import load_engine  # torch takes seconds to import.
 
-        hooks = Hooks.load(bundle)
+        hooks = HookThread(bundle, settings.predict_timeout)
         return cls(*load_engine(settings), hooks)
 
     @property
     def busy(self) -> bool:
-        return bool(self._open or self.data_sets)
+        return self.has_work or bool(self.data_sets)
 
     @property
     def has_work(self) -> bool:
-        """Unlike `busy`, false while data sets only wait for their bytes."""
-        return bool(self._open)
+        """Unlike `busy`, this is false while data sets only wait for their bytes."""
+        return bool(self._open) or self._intake.busy
 
-    def parse(self, raw: RawRequest, reservation: Reservation | None = None) -> AnyRequest:
-        """Reads a request. A server passes the place that it has reserved for it."""
-        if is_data_set(raw.content_type):
-            return self._open_data_set(raw, reservation)
-        request = Request(raw, self._context)
-        if reservation:
-            self.admission.attach(reservation, request.request_id)
+    @property
+    def fault(self) -> Fault | None:
+        """Why the service cannot answer, if it cannot. Any thread may ask."""
+        return self.engine.fault or self.hooks.fault
+
+    def parse(self, raw: RawRequest) -> AnyRequest:
+        """Starts to read a request. It has no jobs to submit until intake has parsed it."""
+        request = self._open_request(raw, None)
+        if isinstance(request, Request):
+            self._intake.add(request.request_id, in_one_unit(request.parse))
         return request
 
-    def submit(self, jobs: Iterable[Job], bounded: bool = True) -> None:
-        """Takes the jobs it has not seen yet. One that cannot run is given its error at once."""
-        fresh = (job for job in jobs if not job.submitted)
-        for _, of_one_request in groupby(fresh, key=lambda job: job.request_id):
-            self._submit_request(list(of_one_request), bounded)
+    def receive(self, raw: RawRequest, reservation: Reservation) -> AnyRequest:
+        """Parses and submits a request, for a server that has reserved a place for it."""
+        request = self._open_request(raw, reservation)
+        if isinstance(request, Request):
+            self._intake.add(request.request_id, self._parse_and_prepare(request), self._admit)
+        return request
 
-    def step(self) -> list[Job]:
-        """Runs one bounded forward pass, and returns the jobs that gained a token or ended."""
-        self._feed_data_sets()
-        changed = self._end_overdue()
-        if self._open:
-            started = time.monotonic()
-            report = self.engine.step()
-            for job in report.tokens:
-                job.peak_batch_size = max(job.peak_batch_size, len(report.tokens))
-                if job.queue_ms is None:
-                    job.queue_ms = round((started - job.arrived) * 1000, 3)
-                    self.admission.start(job)
-            if report.tokens:
-                self.metrics.step(report, started)
-            for job in report.changed:
-                if job.done:
-                    self._close(job)
-            changed += report.changed
-        self.metrics.tick()
-        return changed
+    def refuse(self, error: CarpoolError) -> AnyRequest:
+        """Returns a request that has been turned away unread."""
+        return Request(error, self._context)
 
-    def cancel(self, job: Job, error: CarpoolError | None = None) -> None:
-        """Frees the job's rows. Without an error of the host's own, its caller has left."""
-        if job in self._open:
-            self.engine.cancel(job)
-            job.error = error or Cancelled("the request was cancelled")
-            self._close(job)
-
-    def drop(self, request: AnyRequest, error: CarpoolError | None = None) -> None:
-        """Cancels whatever is left of a request."""
-        for job in request.window.open_jobs if isinstance(request, DataSet) else request.jobs:
-            self.cancel(job, error)
-        if isinstance(request, DataSet) and request in self.data_sets:
-            self.data_sets.remove(request)
-            if error:
-                request.abandon(error)
-
-    def close(self) -> None:
-        for job in list(self._open):
-            self.cancel(job, Unavailable("the server is shutting down"))
-        self.engine.close()
-
-    def _open_data_set(self, raw: RawRequest, reservation: Reservation | None) -> AnyRequest:
-        """A data set is let in once, with room for a window, and is never refused midway."""
-        window = min(WINDOW_BATCHES * self.engine.max_rows, self.admission.max_rows // 4 or 1)
-        promised = sum(other.window.room for other in self.data_sets)
-        try:
-            data_set = DataSet(raw, self._context, window)
-            if reservation:
-                self.admission.attach(reservation, data_set.request_id)
-            self.admission.check_rows(data_set.rows, promised)
-            self.admission.check_request(data_set.request_id)
-        except CarpoolError as error:
-            self.metrics.error(error)
-            return Refused(error)
-        self.data_sets.append(data_set)
-        return data_set
-
-    def _feed_data_sets(self) -> None:
-        for data_set in self.data_sets:
-            for jobs in data_set.advance():
-                self._submit_request(jobs, bounded=len(jobs) > self.engine.max_rows)
-        self.data_sets = [data_set for data_set in self.data_sets if not data_set.window.done]
-
-    def _submit_request(self, jobs: Sequence[Job], bounded: bool) -> None:
-        try:
-            prepared = self._prepare(jobs, bounded)
-        except (Overloaded, TooBig) as refusal:
-            prepared = {}
-            for job in jobs:
-                job.error = refusal
-        for job in jobs:
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """Starts to prepare the jobs that it has not seen yet, which then face admission."""
+        fresh = [job for job in jobs if not job.submitted]
+        for request_id, group in groupby(fresh, key=lambda job: job.request_id):
+            self._intake.add(request_id, self._prepare_if_room(list(group)), self._admit)
+        for job in fresh:
             job.submitted = True
-            if job.error:
-                self.metrics.error(job.error)
+
+    def prepare(self, jobs: Sequence[Job]) -> PreparedJobs:
+        """Prepares jobs for `enter` on the calling thread, which may be any."""
+        return run_now(prepare(self.engine, jobs, admission=None))
+
+    def enter(self, prepared: PreparedJobs) -> None:
+        """Hands jobs to the engine, whatever the queue's bounds are."""
+        for job, error in prepared.failed.items():
+            job.error = error
+            self.metrics.error(error)
+        for job, encoded in prepared.runnable.items():
+            if job.error:  # It was cancelled while it was being prepared.
                 continue
-            self.engine.add(prepared[job])
+            self.engine.add(encoded)
             self.admission.enter(job)
             self._open.add(job)
             if job.parameters.deadline_ms:
                 self._deadlines[job] = job.arrived + job.parameters.deadline_ms / 1000
 
-    def _prepare(self, jobs: Sequence[Job], bounded: bool) -> dict[Job, object]:
-        runnable = [job for job in jobs if not job.error]
-        if bounded:
-            self.admission.check_inputs(runnable)
-        prepared, tokens = {}, 0
-        for job in runnable:
-            try:
-                prepared[job] = self.engine.prepare(job)
-                tokens += job.prompt_tokens
-            except CarpoolError as error:
-                job.error = error
-            except Exception:
-                log.exception("An input could not be prepared")
-                job.error = CarpoolError("the input could not be prepared; see the server's log")
-            if bounded:
-                self.admission.check_size(tokens)
-        if bounded:
-            self.admission.check_tokens(tokens)
-        return prepared
+    def step(self) -> set[int]:
+        """Advances intake and runs one pass. Returns the requests that may have more to send."""
+        request_ids = {data_set.request_id for data_set in self.data_sets}
+        for data_set in self.data_sets:
+            if burst := data_set.next_burst():
+                self._intake.add(data_set.request_id, burst)
+        request_ids |= self.advance_intake()
+        self._feed_data_sets()
+        changed = self._end_overdue()
+        if self._open:
+            changed += self._run_pass()
+        self.metrics.tick()
+        return request_ids | {job.request_id for job in changed}
+
+    def advance_intake(self) -> set[int]:
+        seconds = _MAX_INTAKE_SECONDS
+        if self._open:
+            seconds = min(seconds, max(_MIN_INTAKE_SECONDS, self._last_pass_seconds))
+        return self._intake.advance(seconds, is_idle=not self._open)
+
+    def wait_for_intake(self, deadline: float) -> None:
+        """Does all the intake work that there is, or as much as there is time for."""
+        while self._intake.busy and time.monotonic() < deadline:
+            self._intake.advance(_MAX_INTAKE_SECONDS, is_idle=True)
+
+    def cancel(self, job: Job, error: CarpoolError | None = None) -> None:
+        """Frees the job's rows. Without an error of the host's own, its caller has left."""
+        if job.done and job not in self._open:
+            return
+        job.error = error or Cancelled("the request was cancelled")
+        if job in self._open:
+            self.engine.cancel(job)
+            self._close(job)
+        else:
+            self.metrics.error(job.error)
+
+    def drop(self, request: AnyRequest, error: CarpoolError | None = None) -> None:
+        """Cancels whatever is left of a request. With an error, its reply is still wanted."""
+        if isinstance(request, DataSet):
+            jobs: Sequence[Job] = request.window.open_jobs()
+            self.data_sets = [other for other in self.data_sets if other is not request]
+        else:
+            jobs = request.jobs
+        for job in jobs:
+            self.cancel(job, error)
+        if error:
+            request.abandon(error)
+        if not (error and isinstance(request, DataSet)):  # Its finished records are being rendered.
+            self._intake.cancel(request.request_id)
+
+    def close(self) -> None:
+        self._intake.close()
+        for job in list(self._open):
+            self.cancel(job, Unavailable("the server is shutting down"))
+        self.engine.close()
+
+    def _open_request(self, raw: RawRequest, reservation: Reservation | None) -> AnyRequest:
+        request: AnyRequest
+        try:
+            if raw.adapter and raw.adapter != self.settings.model_name:
+                raise BadRequest(f"no adapter named {quote(raw.adapter)} is loaded")
+            if is_data_set(raw.content_type):
+                return self._open_data_set(raw, reservation)
+            request = Request(raw, self._context)
+        except CarpoolError as error:
+            request = self.refuse(error)
+        if reservation:
+            self.admission.attach(reservation, request.request_id)
+        return request
+
+    def _open_data_set(self, raw: RawRequest, reservation: Reservation | None) -> DataSet:
+        """A data set is let in once. From then on its records wait for room, and get no 429."""
+        data_set = DataSet(raw, self._context, self.engine, self.admission)
+        promised = sum(max(0, other.window.room().rows) for other in self.data_sets)
+        self.admission.check_rows(data_set.expected_rows, promised)
+        if reservation:
+            self.admission.attach(reservation, data_set.request_id)
+        self.admission.check_request(data_set.request_id)
+        self.data_sets.append(data_set)
+        return data_set
+
+    def _parse_and_prepare(self, request: Request) -> Work[PreparedJobs]:
+        request.parse()
+        yield
+        return (yield from self._prepare_if_room(request.jobs))
+
+    def _prepare_if_room(self, jobs: Sequence[Job]) -> Work[PreparedJobs]:
+        """A request that has too many rows for now is refused before it is tokenised."""
+        try:
+            self.admission.check_rows(sum(job.parameters.rows for job in jobs if not job.error))
+        except CarpoolError as refusal:
+            return PreparedJobs.refused(jobs, refusal)
+        return (yield from prepare(self.engine, jobs, self.admission))
+
+    def _admit(self, prepared: PreparedJobs) -> None:
+        try:
+            if prepared.runnable:
+                self.admission.check_inputs(list(prepared.runnable))
+                self.admission.check_tokens(prepared.num_tokens)
+        except CarpoolError as refusal:
+            prepared = PreparedJobs.refused([*prepared.runnable, *prepared.failed], refusal)
+        self.enter(prepared)
+
+    def _defer(self, request_id: int, render: Callable[[], None]) -> None:
+        self._intake.add(request_id, in_one_unit(render))
+        deadline = self.reply_deadline
+        while deadline and self._intake.has_work_for(request_id) and time.monotonic() < deadline:
+            self._intake.advance(_MAX_INTAKE_SECONDS, is_idle=True)
+
+    def _feed_data_sets(self) -> None:
+        for data_set in self.data_sets:
+            for prepared in data_set.take_admitted():
+                self.enter(prepared)
+        self.data_sets = [data_set for data_set in self.data_sets if not data_set.done]
+
+    def _run_pass(self) -> list[Job]:
+        started = time.monotonic()
+        report = self.engine.step()
+        self._last_pass_seconds = time.monotonic() - started
+        for job in report.tokens:
+            job.peak_batch_size = max(job.peak_batch_size, len(report.tokens))
+            if job.queue_ms is None:
+                job.queue_ms = round((started - job.arrived) * 1000, 3)
+                self.admission.start(job)
+        if report.tokens:
+            self.metrics.step(report, started)
+        for job in report.changed:
+            if job.done:
+                self._close(job)
+        return list(report.changed)
 
     def _end_overdue(self) -> list[Job]:
         now = time.monotonic()
         overdue = [job for job, deadline in self._deadlines.items() if deadline <= now]
         for job in overdue:
+            del self._deadlines[job]
             self.engine.cut_short(job)
-            self._close(job)
+            if job.done:
+                self._close(job)
         return overdue
 
     def _close(self, job: Job) -> None:

@@ -12,18 +12,20 @@ if TYPE_CHECKING:
 
 
 def read(service: "Service", topic: str, after: int = 0) -> Any:
-    """Safe to call from any thread."""
+    """Any thread may call this."""
     if topic == "metrics":
         return service.metrics.prometheus_text().decode()
     if topic == "timeline":
         return service.metrics.timeline(after)
-    return service.engine.fault and service.engine.fault.reason
+    return (fault := service.fault) and fault.reason
 
 
 def serve(service: "Service", path: str) -> None:
     """Answers on a thread of its own, because `handle()` may be in the middle of a long batch."""
 
     class Handler(socketserver.StreamRequestHandler):
+        """One question, as a line of JSON."""
+
         def handle(self) -> None:
             topic, after = json.loads(self.rfile.readline())
             self.wfile.write(json.dumps(read(service, topic, after)).encode())

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from carpool.engine import PassReport
-from carpool.errors import CarpoolError, Fault, TooBig
+from carpool.errors import CarpoolError, Fault, TooBig, Unavailable
 from carpool.jobs.encoding import to_json
 from carpool.jobs.job import Job
-from carpool.platform.devices import is_out_of_memory
+from carpool.platform.devices import device_fault, is_out_of_memory
+from carpool.scheduler.backoff import BatchLimits, LimitBackoff
 from carpool.scheduler.cost_model import CostModel
 from carpool.scheduler.one_pass import EncodedRow, RowQueue
 from carpool.settings import Settings
@@ -27,9 +28,18 @@ log = logging.getLogger(__name__)
 
 DEFAULT_LATENCY_MS = 2000
 
+# An input with more tokens or output values than this is turned into its result on another thread.
+_QUICK_FINISH_TOKENS = 2048
+_QUICK_FINISH_VALUES = 500_000
+_FINISHING_THREADS = 2
+_MAX_FINISHING = 4
+_FINISH_WAIT_SECONDS = 0.02
+
 
 @dataclass(eq=False)
 class _Work:
+    """One job's rows, and the outputs that they have had so far."""
+
     job: Job
     encode: Callable[[], Encoded]
     encoded: Encoded | None = None
@@ -37,8 +47,9 @@ class _Work:
 
 
 class OnePassEngine:
+    """The engine for models that answer in one pass: a queue of rows in front of an executor."""
+
     memory_used = 0.0
-    fault: Fault | None = None
 
     def __init__(self, task: Task[Any], settings: Settings) -> None:
         if settings.threads:
@@ -48,18 +59,24 @@ class OnePassEngine:
                 "A %s model is not split, so tensor_parallel_degree is unused", settings.task
             )
         self._task = task
-        self.executor = executor = load_executor(task)
+        executor, self.fallbacks = load_executor(task)
+        self.executor = executor
+        self.fault: Fault | None = None
         self.max_rows = settings.max_batch_inputs or (256 if executor.on_gpu else 64)
         self.max_tokens = settings.max_batch_tokens or (16384 if executor.on_gpu else 1024)
         self._latency = (settings.max_latency_ms or DEFAULT_LATENCY_MS) / 1000
         self._cost = CostModel()
         self._queue = RowQueue()
-        self._decoders = DecoderPool()
+        self._decoders = DecoderPool(max_ahead=2 * self.max_rows)
+        self._finishers = ThreadPoolExecutor(_FINISHING_THREADS, "finish")
+        self._finishing: dict[Future[object], Job] = {}
+        self._last_options: tuple[object, object] | None = None
         self._replicas = ThreadPoolExecutor(executor.replicas, "replica")
         self._work: dict[Job, _Work] = {}
         self._owners: dict[EncodedRow, _Work] = {}
         self._retries: deque[list[EncodedRow]] = deque()
-        self._ceilings_before = self.max_rows, self.max_tokens
+        self._limits_before = self._limits
+        self._backoff = LimitBackoff(self._limits)
         log.info("%s does %s, %s", settings.model_name, settings.task, executor.summary)
 
     def gauges(self) -> dict[str, float]:
@@ -67,13 +84,14 @@ class OnePassEngine:
 
     def set_limits(self, rows: int, tokens: int) -> None:
         self.max_rows, self.max_tokens = rows, tokens
+        self._backoff = LimitBackoff(self._limits)
 
     def prepare(self, job: Job) -> _Work:
-        options = self._task.read_options(job.options)
+        options = self._read_options(job.options)
         work = _Work(job, partial(self._task.encode, job.prompt, options))
         if not self._task.decodes_media:
             work.encoded = work.encode()
-            job.prompt_tokens = sum(item.length for item in work.encoded.items)
+            job.prompt_tokens = sum(row.length for row in work.encoded.items)
         return work
 
     def add(self, prepared: _Work) -> None:
@@ -87,60 +105,77 @@ class OnePassEngine:
         report = PassReport()
         if self._task.decodes_media:
             self._take_decoded(report)
-        batches = [batch for _ in range(self.executor.replicas) if (batch := self._next_batch())]
-        for item in (item for batch in batches for item in batch):
-            job = self._owners[item].job
-            report.tokens[job] = report.tokens.get(job, 0) + item.length
-        spread = map if len(batches) < 2 else self._replicas.map
-        for batch, outcome in zip(
-            batches, list(spread(self._run, batches, range(len(batches)))), strict=True
-        ):
+        # Outputs can be large, so no more are made while many wait to be turned into results.
+        num_batches = 0 if len(self._finishing) > _MAX_FINISHING else self.executor.replicas
+        batches = [batch for _ in range(num_batches) if (batch := self._next_batch())]
+        for row in (row for batch in batches for row in batch):
+            job = self._owners[row].job
+            report.tokens[job] = report.tokens.get(job, 0) + row.length
+        run_each = map if len(batches) < 2 else self._replicas.map
+        outcomes = list(run_each(self._run, batches, range(len(batches))))
+        for batch, outcome in zip(batches, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 self._recover(batch, outcome, report)
             else:
+                self.max_rows, self.max_tokens = self._backoff.after_good_pass(self._limits)
                 self._deliver(batch, outcome, report)
+        if self._finishing:
+            self._take_finished(report, is_idle=not batches or not self._queue)
         return report
 
     def cut_short(self, job: Job) -> None:
-        """There is no part of an answer to give."""
-        self._fail(job, CarpoolError("the deadline passed"), PassReport())
+        """Only generation has deadlines, and here there would be no part of an answer to give."""
+        raise AssertionError("a one-pass job has no deadline")
 
     def cancel(self, job: Job) -> None:
         work = self._work.pop(job, None)
-        for item in work.encoded.items if work and work.encoded else ():
-            self._queue.discard(item)
-            del self._owners[item]
+        for row in work.encoded.items if work and work.encoded else ():
+            self._queue.discard(row)
+            del self._owners[row]
 
     def close(self) -> None:
         self._decoders.close()
         self._replicas.shutdown()
+        self._finishers.shutdown(cancel_futures=True)
+
+    @property
+    def _limits(self) -> BatchLimits:
+        return BatchLimits(self.max_rows, self.max_tokens)
+
+    def _read_options(self, given: object) -> object:
+        """The inputs of a list share one object of options, which is then checked only once."""
+        last = self._last_options
+        if not last or last[0] is not given:
+            last = self._last_options = given, self._task.read_options(given)
+        return last[1]
 
     def _enqueue(self, work: _Work, encoded: Encoded) -> None:
         work.encoded = encoded
-        for item in encoded.items:
-            item.request_id = work.job.request_id
-            self._owners[item] = work
-            self._queue.add(item)
+        for row in encoded.items:
+            row.request_id = work.job.request_id
+            self._owners[row] = work
+            self._queue.add(row)
 
     def _take_decoded(self, report: PassReport) -> None:
         wanted = max(0, self.max_rows - len(self._queue))
-        for job, decoding in self._decoders.collect(wanted, ahead=self.max_rows).items():
-            if job in self._work:
-                try:
-                    self._enqueue(self._work[job], decoding.result())
-                except Exception as error:
-                    self._fail(job, error, report)
+        for job, outcome in self._decoders.collect(wanted, self._queue.request_ids).items():
+            if job not in self._work:
+                continue
+            if isinstance(outcome, Exception):
+                self._fail(job, outcome, report)
+            else:
+                self._enqueue(self._work[job], outcome)
 
     def _token_budget(self) -> float:
         return min(self.max_tokens, self._cost.tokens_within(self._latency))
 
     def _next_batch(self) -> list[EncodedRow]:
         while self._retries:
-            if batch := [item for item in self._retries.popleft() if item in self._owners]:
+            if batch := [row for row in self._retries.popleft() if row in self._owners]:
                 return batch
         if not self._queue:
             return []
-        self._ceilings_before = self.max_rows, self.max_tokens
+        self._limits_before = self._limits
         if costs := self.executor.costs:
             return self._queue.take_for_shapes(
                 costs, self.max_rows, self.max_tokens, self._latency / 2
@@ -160,38 +195,57 @@ class OnePassEngine:
         return outputs
 
     def _deliver(self, batch: list[EncodedRow], outputs: list[Any], report: PassReport) -> None:
-        for item, output in zip(batch, outputs, strict=True):
-            work = self._owners.get(item)
+        for row, output in zip(batch, outputs, strict=True):
+            work = self._owners.get(row)
             if not work or not work.encoded:  # Another of its rows has failed.
                 continue
-            work.outputs[item] = output
+            work.outputs[row] = output
             if len(work.outputs) < len(work.encoded.items):
                 continue
-            try:
-                result = work.encoded.finish([work.outputs[own] for own in work.encoded.items])
-                _require_finite(result)
-            except Exception as error:
-                self._fail(work.job, error, report)
-                continue
-            work.job.result = result
-            self.cancel(work.job)
-            report.changed.append(work.job)
+            own_outputs = [work.outputs[own] for own in work.encoded.items]
+            finish = partial(_finish, work.encoded, own_outputs)
+            if _is_quick_to_finish(work.job, own_outputs):
+                self._complete(work.job, finish, report)
+            else:
+                self._finishing[self._finishers.submit(finish)] = work.job
+
+    def _take_finished(self, report: PassReport, is_idle: bool) -> None:
+        finished, _ = wait(self._finishing, _FINISH_WAIT_SECONDS if is_idle else 0)
+        for future in finished:
+            if (job := self._finishing.pop(future)) in self._work:
+                self._complete(job, future.result, report)
+
+    def _complete(self, job: Job, make_result: Callable[[], object], report: PassReport) -> None:
+        try:
+            job.result = make_result()
+        except Exception as error:
+            self._fail(job, error, report)
+        else:
+            self.cancel(job)
+            report.changed[job] = None
 
     def _recover(self, batch: list[EncodedRow], error: Exception, report: PassReport) -> None:
         """A failed pass is halved until the row at fault is alone."""
+        self.fault = device_fault(self.executor.on_gpu)
+        if self.fault:
+            log.error("The GPU has failed", exc_info=error)
+            for job in list(self._work):
+                self._fail(job, Unavailable(self.fault.reason), report)
+            return
         half = len(batch) // 2
         if half:
             self._retries.extendleft([batch[half:], batch[:half]])
             if is_out_of_memory(error):
+                self._backoff.note_out_of_memory()
                 self.max_rows = min(self.max_rows, half)
                 self.max_tokens = min(self.max_tokens, _padded_tokens(batch) // 2)
                 log.warning(
                     "Out of memory; passes now hold at most %d rows and %d tokens",
-                    *(self.max_rows, self.max_tokens),
+                    *self._limits,
                 )
         elif batch[0] in self._owners:
             if is_out_of_memory(error):  # It was this input, so the others need not pay for it.
-                self.max_rows, self.max_tokens = self._ceilings_before
+                self.max_rows, self.max_tokens = self._limits_before
                 error = TooBig("the input does not fit in memory even by itself")
             self._fail(self._owners[batch[0]].job, error, report)
 
@@ -201,18 +255,25 @@ class OnePassEngine:
             error = CarpoolError(f"the model raised {type(error).__name__}; see the server's log")
         job.error = error
         self.cancel(job)
-        report.changed.append(job)
+        report.changed[job] = None
 
 
 def _padded_tokens(batch: list[EncodedRow]) -> int:
-    return len(batch) * max(item.length for item in batch)
+    return len(batch) * max(row.length for row in batch)
 
 
-def _require_finite(result: object) -> None:
-    """Checked per input, or one NaN would spoil the JSON of a whole list."""
+def _is_quick_to_finish(job: Job, outputs: list[Any]) -> bool:
+    tensors = [tensor for own in outputs if isinstance(own, tuple) for tensor in own]
+    num_values = sum(tensor.numel() for tensor in tensors)
+    return job.prompt_tokens <= _QUICK_FINISH_TOKENS and num_values <= _QUICK_FINISH_VALUES
+
+
+def _finish(encoded: Encoded, outputs: list[Any]) -> object:
+    """Each result is checked by itself, because one NaN would spoil the JSON of a whole list."""
+    result = encoded.finish(outputs)
     try:
         to_json(result)
     except ValueError:
-        raise CarpoolError(
-            "the model's output for this input is not finite; try a wider dtype"
-        ) from None
+        message = "the model's output for this input is not finite; try a wider dtype"
+        raise CarpoolError(message) from None
+    return result

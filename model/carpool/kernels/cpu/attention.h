@@ -6,13 +6,14 @@
 #include "vectors.h"
 
 constexpr int BLOCK = 16;
-constexpr int WIDE = LANES / 4;        // Vectors of sums for each query
-constexpr int QUERIES = 4;             // At once: their sums fill most of the registers.
-constexpr int STRETCH = WIDE * LANES;  // Keys at once
+// The kernel scores QUERIES queries against KEY_TILE keys at once, which fills the registers.
+constexpr int QUERIES = 4;
+constexpr int KEY_VECTORS = LANES / 4;
+constexpr int KEY_TILE = KEY_VECTORS * LANES;
 
 // One layer's blocks. In each, keys are [head][dimension][slot], so that a vector holds many keys
 // and no score needs adding up across lanes. Values are [head][slot][dimension].
-struct Cache {
+struct KvCache {
     float *keys, *values;
     int64_t heads, size;
 
@@ -28,26 +29,28 @@ struct Cache {
 };
 
 // A few neighbouring tokens of one row, which share each block while it is in the cache.
-struct Tile {
+struct TokenTile {
     int64_t first_token, tokens, first_position, table_start;
 };
 
-struct Attention {
-    const Tile* tiles;
+// A whole pass cut into tiles. Every layer uses the same ones.
+struct AttentionTiles {
+    const TokenTile* tiles;
     const int64_t* tables;
-    float* scores;  // Room for each thread
+    float* scores;  // Each thread has `scores_per_thread` of these to itself.
     int64_t tile_count, scores_per_thread;
 };
 
-struct Heads {
+// One layer's queries, cache and options.
+struct AttentionArgs {
     const float* queries;
     float* out;
-    Cache cache;
+    KvCache cache;
     int64_t query_stride, heads, window;
     float scale;
 };
 
-INLINE void soften(float* scores, int64_t count) {
+INLINE void softmax(float* scores, int64_t count) {
     const int64_t whole = count / LANES * LANES;
     Floats tail = Floats{} - INFINITY;
     std::memcpy(&tail, scores + whole, (count - whole) * sizeof(float));
@@ -61,7 +64,8 @@ INLINE void soften(float* scores, int64_t count) {
     Floats sums = tail = exponential(tail - top);
     for (int64_t n = 0; n < whole; n += LANES) {
         const Floats some = exponential(load<Floats>(scores + n) - top);
-        store(scores + n, some), sums += some;
+        store(scores + n, some);
+        sums += some;
     }
     for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
     for (int64_t n = 0; n < whole; n++) scores[n] *= 1 / sum;
@@ -70,37 +74,37 @@ INLINE void soften(float* scores, int64_t count) {
 }
 
 // One token's heads that share a KV head, each with a row of scores.
-struct Group {
+struct QueryGroup {
     const float* queries;
     float *scores, *out;
     int64_t members, size, row;
 
-    Group rest() const {
+    QueryGroup rest() const {
         const int64_t skip = QUERIES * size;
         return {queries + skip, scores + QUERIES * row, out + skip, members - QUERIES, size, row};
     }
 };
 
 template <int COUNT = QUERIES>
-INLINE void score(const Group& g, const float* const (&keys)[WIDE], int64_t start, float scale) {
+INLINE void score(const QueryGroup& g, const float* const (&keys)[KEY_VECTORS], int64_t start, float scale) {
     if constexpr (COUNT > 1)
         if (g.members < COUNT) return score<COUNT - 1>(g, keys, start, scale);
-    Floats sums[COUNT][WIDE] = {};
+    Floats sums[COUNT][KEY_VECTORS] = {};
     for (int64_t d = 0; d < g.size; d++)
-        for (int v = 0; v < WIDE; v++) {
+        for (int v = 0; v < KEY_VECTORS; v++) {
             const Floats some = load_once<Floats>(keys[v] + d * BLOCK);
             for (int q = 0; q < COUNT; q++) sums[q][v] += g.queries[q * g.size + d] * some;
         }
     for (int q = 0; q < COUNT; q++)
-        for (int v = 0; v < WIDE; v++)
+        for (int v = 0; v < KEY_VECTORS; v++)
             store(g.scores + q * g.row + start + v * LANES, sums[q][v] * scale);
 }
 
 // Adds the values from `from` up to `to`, which `blocks` hold from `start` on.
 template <class Vector, int WIDTH, int COUNT = QUERIES>
-INLINE void weigh(const Group& g, const float* const* blocks, int64_t start, int64_t from, int64_t to) {
+INLINE void weighted_sum(const QueryGroup& g, const float* const* blocks, int64_t start, int64_t from, int64_t to) {
     if constexpr (COUNT > 1)
-        if (g.members < COUNT) return weigh<Vector, WIDTH, COUNT - 1>(g, blocks, start, from, to);
+        if (g.members < COUNT) return weighted_sum<Vector, WIDTH, COUNT - 1>(g, blocks, start, from, to);
     constexpr int STEP = sizeof(Vector) / sizeof(float);
     for (int64_t part = 0; part < g.size; part += STEP * WIDTH) {
         Vector sums[COUNT][WIDTH];
@@ -120,15 +124,15 @@ INLINE void weigh(const Group& g, const float* const* blocks, int64_t start, int
 }
 
 template <class Vector, int WIDTH>
-void attend_tile(const Heads& h, const Tile& tile, const int64_t* table, int64_t kv_head,
+void attend_tile(const AttentionArgs& h, const TokenTile& tile, const int64_t* table, int64_t kv_head,
                  float* scores) {
     const int64_t members = h.heads / h.cache.heads, size = h.cache.size;
-    const int64_t end = tile.first_position + tile.tokens, row = (end + STRETCH - 1) / STRETCH * STRETCH;
+    const int64_t end = tile.first_position + tile.tokens, row = (end + KEY_TILE - 1) / KEY_TILE * KEY_TILE;
     auto end_key = [&](int64_t token) { return tile.first_position + token + 1; };
     auto first_key = [&](int64_t token) {
         return h.window ? std::max<int64_t>(0, end_key(token) - h.window) : 0;
     };
-    auto group_of = [&](int64_t token) -> Group {
+    auto group_of = [&](int64_t token) -> QueryGroup {
         const int64_t at = tile.first_token + token, head = kv_head * members;
         return {h.queries + at * h.query_stride + head * size, scores + token * members * row,
                 h.out + (at * h.heads + head) * size, members, size, row};
@@ -137,38 +141,38 @@ void attend_tile(const Heads& h, const Tile& tile, const int64_t* table, int64_t
     auto block_of = [&](int64_t key) {
         return h.cache.offset(table[std::min(key, end - 1) / BLOCK], kv_head);
     };
-    const int64_t first = first_key(0) / STRETCH * STRETCH;
+    const int64_t first = first_key(0) / KEY_TILE * KEY_TILE;
 
-    for (int64_t start = first; start < end; start += STRETCH) {
-        const float* keys[WIDE];
-        for (int v = 0; v < WIDE; v++)
+    for (int64_t start = first; start < end; start += KEY_TILE) {
+        const float* keys[KEY_VECTORS];
+        for (int v = 0; v < KEY_VECTORS; v++)
             keys[v] = h.cache.keys + block_of(start + v * LANES) + v * LANES % BLOCK;
         for (int64_t token = 0; token < tile.tokens; token++)
-            for (Group g = group_of(token); g.members > 0 && start < end_key(token); g = g.rest())
+            for (QueryGroup g = group_of(token); g.members > 0 && start < end_key(token); g = g.rest())
                 score(g, keys, start, h.scale);
     }
     for (int64_t token = 0; token < tile.tokens; token++) {
-        const Group g = group_of(token);
+        const QueryGroup g = group_of(token);
         for (int64_t member = 0; member < members; member++)
-            soften(g.scores + member * row + first_key(token), end_key(token) - first_key(token));
+            softmax(g.scores + member * row + first_key(token), end_key(token) - first_key(token));
         std::fill_n(g.out, members * size, 0.0f);
     }
-    for (int64_t start = first; start < end; start += STRETCH) {
-        const float* values[STRETCH / BLOCK];
-        for (int n = 0; n < STRETCH / BLOCK; n++)
+    for (int64_t start = first; start < end; start += KEY_TILE) {
+        const float* values[KEY_TILE / BLOCK];
+        for (int n = 0; n < KEY_TILE / BLOCK; n++)
             values[n] = h.cache.values + block_of(start + n * BLOCK);
         for (int64_t token = 0; token < tile.tokens; token++) {
             const int64_t from = std::max(start, first_key(token));
-            const int64_t to = std::min(start + STRETCH, end_key(token));
-            for (Group g = group_of(token); g.members > 0 && from < to; g = g.rest())
-                weigh<Vector, WIDTH>(g, values, start, from, to);
+            const int64_t to = std::min(start + KEY_TILE, end_key(token));
+            for (QueryGroup g = group_of(token); g.members > 0 && from < to; g = g.rest())
+                weighted_sum<Vector, WIDTH>(g, values, start, from, to);
         }
     }
 }
 
-inline void attend(const Heads& h, const Attention& plan) {
+inline void attend(const AttentionArgs& h, const AttentionTiles& plan) {
     float* scores = plan.scores + omp_get_thread_num() * plan.scores_per_thread;
-    auto* kernel = h.cache.size % STRETCH ? attend_tile<Eight, 1> : attend_tile<Floats, WIDE>;
+    auto* kernel = h.cache.size % KEY_TILE ? attend_tile<EightFloats, 1> : attend_tile<Floats, KEY_VECTORS>;
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t tile = 0; tile < plan.tile_count; tile++)
         for (int64_t head = 0; head < h.cache.heads; head++)

@@ -1,5 +1,5 @@
-// What Python calls: a linear layer, GELU, the two halves of a Llama layer, and the sampler.
-// The structs are mirrored field for field in linear.py, llama.py and sampling.py.
+// What Python calls: a linear layer, GELU, the sampler, paged attention, and the two halves of a
+// Llama layer. structs.py mirrors the structs field for field.
 #include "attention.h"
 #include "linear.h"
 #include "sampling.h"
@@ -12,12 +12,14 @@ struct Layer {
 };
 
 struct Pass {
-    float *hidden, *attended, *narrow, *wide;  // The last two are scratch, as is `rounded`.
-    char* rounded;
+    float *hidden, *attended;
+    // These three are scratch buffers for the input and output of a matrix product.
+    float *product_in, *product_out;
+    char* rounded_in;
     const float *cos, *sin;
     const int64_t* slots;
     int64_t tokens, threads;
-    Attention attention;
+    AttentionTiles attention;
 };
 
 static void normalise(const float* x, const float* weight, float* out, int64_t size, float epsilon) {
@@ -32,7 +34,7 @@ static void normalise_hidden(const Layer& layer, const Pass& pass, const float* 
     const int64_t size = layer.qkv.inputs;
 #pragma omp for
     for (int64_t t = 0; t < pass.tokens; t++)
-        normalise(pass.hidden + t * size, weight, pass.narrow + t * size, size, layer.epsilon);
+        normalise(pass.hidden + t * size, weight, pass.product_in + t * size, size, layer.epsilon);
 }
 
 static void rotate(float* head, const float* cos, const float* sin, int64_t half) {
@@ -67,25 +69,37 @@ void gelu(const float* x, float* out, int64_t count, int64_t threads) {
     }
 }
 
-void draw_tokens(const float* scores, const Draw* draws, int64_t* tokens, int64_t count,
+void sample_tokens(const float* scores, const SamplingRow* rows, int64_t* tokens, int64_t count,
                  int64_t vocabulary, int64_t threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t n = 0; n < count; n++) tokens[n] = draw_token(scores, vocabulary, draws[n]);
+    for (int64_t n = 0; n < count; n++) tokens[n] = sample_token(scores, vocabulary, rows[n]);
 }
 
-// From `hidden` to `attended`. All keys and values are written before any is read.
+// Tensors are contiguous, as [token, head, dimension].
+void write_kv(const KvCache* cache, const float* key, const float* value, const int64_t* slots,
+              int64_t tokens) {
+    const int64_t size = cache->heads * cache->size;
+    for (int64_t t = 0; t < tokens; t++) cache->write(slots[t], key + t * size, value + t * size);
+}
+
+void paged_attention(const AttentionArgs* arguments, const AttentionTiles* tiles, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    attend(*arguments, *tiles);
+}
+
+// Computes `attended` from `hidden`. All keys and values are written before any is read.
 void attention_half(const Layer* own, const Pass* shared, float* keys, float* values) {
     const Layer& layer = *own;
     const Pass& pass = *shared;
     const int64_t size = layer.head_size, kv_size = layer.kv_heads * size;
-    const Cache cache{keys, values, layer.kv_heads, size};
+    const KvCache cache{keys, values, layer.kv_heads, size};
 #pragma omp parallel num_threads(pass.threads)
     {
         normalise_hidden(layer, pass, layer.attention_norm);
-        multiply({layer.qkv, pass.narrow, pass.wide, pass.tokens, false, pass.rounded});
+        multiply({layer.qkv, pass.product_in, pass.product_out, pass.tokens, false, pass.rounded_in});
 #pragma omp for
         for (int64_t t = 0; t < pass.tokens; t++) {
-            float* head = pass.wide + t * layer.qkv.outputs;
+            float* head = pass.product_out + t * layer.qkv.outputs;
             for (int64_t n = 0; n < layer.heads + layer.kv_heads; n++, head += size) {
                 if (const float* norm = n < layer.heads ? layer.query_norm : layer.key_norm)
                     normalise(head, norm, head, size, layer.epsilon);
@@ -93,7 +107,7 @@ void attention_half(const Layer* own, const Pass* shared, float* keys, float* va
             }
             cache.write(pass.slots[t], head - kv_size, head);
         }
-        attend({pass.wide, pass.attended, cache, layer.qkv.outputs, layer.heads, layer.window,
+        attend({pass.product_out, pass.attended, cache, layer.qkv.outputs, layer.heads, layer.window,
                 layer.scale},
                pass.attention);
     }
@@ -106,17 +120,17 @@ void mlp_half(const Layer* own, const Pass* shared) {
     const int64_t inner = layer.down.inputs;
 #pragma omp parallel num_threads(pass.threads)
     {
-        multiply({layer.out, pass.attended, pass.hidden, pass.tokens, true, pass.rounded});
+        multiply({layer.out, pass.attended, pass.hidden, pass.tokens, true, pass.rounded_in});
         normalise_hidden(layer, pass, layer.mlp_norm);
-        multiply({layer.gate_up, pass.narrow, pass.wide, pass.tokens, false, pass.rounded});
+        multiply({layer.gate_up, pass.product_in, pass.product_out, pass.tokens, false, pass.rounded_in});
 #pragma omp for
         for (int64_t t = 0; t < pass.tokens; t++) {
-            const float *gate = pass.wide + 2 * t * inner, *up = gate + inner;
-            float* out = pass.narrow + t * inner;
+            const float *gate = pass.product_out + 2 * t * inner, *up = gate + inner;
+            float* out = pass.product_in + t * inner;
 #pragma omp simd
             for (int64_t n = 0; n < inner; n++) out[n] = gate[n] / (1 + exponential(-gate[n])) * up[n];
         }
-        multiply({layer.down, pass.narrow, pass.hidden, pass.tokens, true, pass.rounded});
+        multiply({layer.down, pass.product_in, pass.hidden, pass.tokens, true, pass.rounded_in});
     }
 }
 }

@@ -52,26 +52,38 @@ def why_not(dtype: torch.dtype) -> str | None:
 def kernels() -> ctypes.CDLL:
     flags = [*FLAGS, *TARGETS[str(target())]]
     sources = [path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h")))]
-    name = hashlib.sha256(repr((flags, sources)).encode()).hexdigest()[:16]
-    kept = cache_folder() / "kernels" / f"{name}.so"
-    try:
-        library = ctypes.CDLL(str(kept))
-    except OSError:
-        library = _compile(flags, kept)
+    folder = cache_folder() / "kernels" / _digest(repr((flags, sources)).encode())
+    library = _load_cached(folder) or _compile(flags, folder)
     library.linear.argtypes = [c_void_p] * 4 + [c_int64] * 2
+    library.write_kv.argtypes = [c_void_p] * 4 + [c_int64]
+    library.paged_attention.argtypes = [c_void_p] * 2 + [c_int64]
     library.attention_half.argtypes = [c_void_p] * 4
     library.mlp_half.argtypes = [c_void_p] * 2
     library.gelu.argtypes = [c_void_p] * 2 + [c_int64] * 2
-    library.draw_tokens.argtypes = [c_void_p] * 3 + [c_int64] * 3
+    library.sample_tokens.argtypes = [c_void_p] * 3 + [c_int64] * 3
     return library
 
 
-def _compile(flags: list[str], kept: Path) -> ctypes.CDLL:
+def _load_cached(folder: Path) -> ctypes.CDLL | None:
+    """A file is named by its checksum, because loading a damaged one would end the process."""
+    with suppress(OSError):
+        for path in folder.glob("*.so"):
+            if path.stem == _digest(path.read_bytes()):
+                return ctypes.CDLL(str(path))
+    return None
+
+
+def _compile(flags: list[str], folder: Path) -> ctypes.CDLL:
     log.info("Compiling the CPU kernels, once")
     with tempfile.TemporaryDirectory() as scratch:
-        built = f"{scratch}/kernels.so"
+        built = Path(scratch, "kernels.so")
         subprocess.run(["g++", *flags, SOURCE, "-o", built], check=True, capture_output=True)
-        with suppress(OSError):  # With nowhere to keep it, the next start compiles again.
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            Path(shutil.copy(built, kept.with_suffix(f".{os.getpid()}"))).replace(kept)
-        return ctypes.CDLL(built)
+        with suppress(OSError):  # If the cache cannot be written, the next start compiles again.
+            folder.mkdir(parents=True, exist_ok=True)
+            partial = Path(shutil.copy(built, folder / f"{os.getpid()}.partial"))
+            partial.replace(folder / f"{_digest(built.read_bytes())}.so")
+        return ctypes.CDLL(str(built))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

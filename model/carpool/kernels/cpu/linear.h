@@ -4,10 +4,10 @@
 #include "vectors.h"
 
 constexpr int PANEL = 2 * LANES;
-constexpr int TILE = 6;    // Rows at once: their sums fill the registers.
-constexpr int GROUP = 64;  // Integer weights that share a scale
+constexpr int TILE = 6;    // The sums of this many rows fill the registers.
+constexpr int GROUP = 64;  // This many integer weights share a scale.
 constexpr int PREFETCHED_BYTES = 1024;
-constexpr int CACHED_BYTES = 192 * 1024;  // Of x, to stay in L2 while the panels pass
+constexpr int CACHED_BYTES = 192 * 1024;  // This much of x stays in L2 while the panels pass.
 
 enum Format : int64_t { FLOAT32, BFLOAT16, FLOAT16, INT8, INT16 };
 
@@ -16,7 +16,7 @@ constexpr bool is_integer(Format format) { return format == INT8 || format == IN
 struct Weights {
     const char* panels;
     const float* scales;  // [panel][group][column]
-    const float* bias;    // Padded to whole panels, and never null
+    const float* bias;    // It is padded to whole panels, and never null.
     int64_t inputs, outputs;
     Format format;
 };
@@ -27,7 +27,7 @@ struct Product {
     float* out;
     int64_t rows;
     bool adds_to_out;
-    char* scratch;  // For integer weights: x in 16 bits, each row after its scale
+    char* scratch;  // With integer weights, it holds each row's scale and then the row in 16 bits.
 
     int64_t groups() const { return (weights.inputs + GROUP - 1) / GROUP; }
     int64_t rounded_row_bytes() const { return 64 + 2 * GROUP * groups(); }
@@ -97,7 +97,7 @@ INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const
                 Ints both = Ints{} + load<int32_t>(x + r * stride);
                 exact[r][0] = add_pair_products(exact[r][0], both, left);
                 exact[r][1] = add_pair_products(exact[r][1], both, right);
-                // Or the compiler reorders the additions, and runs out of registers.
+                // Without this barrier, the compiler reorders the additions and spills registers.
                 asm("" : "+v"(exact[r][0]), "+v"(exact[r][1]));
             }
         }
@@ -110,7 +110,9 @@ INLINE void sum_integers(const Product& p, int64_t row, const char* panel, const
     for (int r = 0; r < ROWS; r++)
         for (Floats& sum : sums[r]) {
             sum *= load<float>(first + r * stride);
-            asm("" : "+v"(sum));  // Or only some tile sizes fuse this with the bias, and round apart.
+            // Without this barrier, some tile sizes would fuse the product with the bias's addition,
+            // and so round differently from the others.
+            asm("" : "+v"(sum));
         }
 }
 

@@ -1,17 +1,18 @@
-// Draws one token from a row, as sampler.py does, but finds each filter's cut without sorting.
+// Samples one token from a row, as sampler.py does, but finds each filter's cut without sorting.
 #pragma once
 #include <vector>
 
 #include "vectors.h"
 
-struct Draw {
+struct SamplingRow {
     int64_t row, top_k;
     uint64_t noise_key;
     float temperature, top_p, min_p, typical_p;
 };
 
-// The tokens that are still in the running. A gap is how far a log-probability is below the best.
-class Survivors {
+// The tokens that the filters have kept so far. A token's gap is how far its log-probability is
+// below the best one's.
+class CandidateTokens {
   public:
     void start(const float* scores, int64_t vocabulary, float temperature) {
         for (auto* column : {&gaps, &weights, &distances}) column->resize(vocabulary);
@@ -35,7 +36,8 @@ class Survivors {
 
     void keep_within(float gap) { keep(gaps, gap); }
 
-    // The mass whose surprise is nearest the entropy. Both lack the same constant here.
+    // Keeps the mass whose surprise is nearest the entropy. A gap and the mean gap are those two
+    // less one and the same constant, so their difference is the same.
     void keep_typical(float share) {
         float mean = 0;
 #pragma omp simd reduction(+ : mean)
@@ -45,7 +47,7 @@ class Survivors {
         keep(distances, least_key_with(share * mass, distances, weights));
     }
 
-    // The Gumbel-max trick with the noise of noise.py, as a race: the least -log(u) / weight wins.
+    // This is the Gumbel-max trick with the noise of noise.py: the least -log(u) / weight wins.
     int64_t draw(uint64_t key) const {
         int64_t winner = -1;
         double least = INFINITY;
@@ -76,8 +78,7 @@ class Survivors {
                 const int64_t at = n + part * LANES;
                 sums[part] += load<Floats>(&keys[at]) <= limit ? load<Floats>(&amounts[at]) : 0;
             }
-        const __m128 four = totals(sums);
-        float sum = four[0] + four[1] + four[2] + four[3];
+        float sum = sum_lanes(sums);
         for (; n < count; n++) sum += keys[n] <= limit ? amounts[n] : 0;
         return sum;
     }
@@ -107,13 +108,13 @@ class Survivors {
     }
 };
 
-// -1 if no token is possible.
-inline int64_t draw_token(const float* scores, int64_t vocabulary, const Draw& draw) {
-    static thread_local Survivors survivors;
-    survivors.start(scores + draw.row * vocabulary, vocabulary, draw.temperature);
-    if (0 < draw.top_k && draw.top_k < vocabulary) survivors.keep_top(draw.top_k);
-    if (draw.top_p < 1) survivors.keep_mass(draw.top_p);
-    if (draw.min_p > 0) survivors.keep_within(-std::log(draw.min_p));
-    if (draw.typical_p < 1) survivors.keep_typical(draw.typical_p);
-    return survivors.draw(draw.noise_key);
+// Returns -1 if no token is possible.
+inline int64_t sample_token(const float* scores, int64_t vocabulary, const SamplingRow& row) {
+    static thread_local CandidateTokens candidates;
+    candidates.start(scores + row.row * vocabulary, vocabulary, row.temperature);
+    if (0 < row.top_k && row.top_k < vocabulary) candidates.keep_top(row.top_k);
+    if (row.top_p < 1) candidates.keep_mass(row.top_p);
+    if (row.min_p > 0) candidates.keep_within(-std::log(row.min_p));
+    if (row.typical_p < 1) candidates.keep_typical(row.typical_p);
+    return candidates.draw(row.noise_key);
 }

@@ -1,7 +1,5 @@
-// The widest vectors that this CPU has, and the few operations that C++ has no operator for.
+// The widest vectors that this CPU has. Each instruction set has a header of its own.
 #pragma once
-#include <immintrin.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -18,7 +16,7 @@ constexpr int LANES = 8;
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
-using Eight = float __attribute__((vector_size(32)));
+using EightFloats = float __attribute__((vector_size(32)));
 
 template <class Vector>
 INLINE Vector load(const void* from) {
@@ -27,7 +25,7 @@ INLINE Vector load(const void* from) {
     return vector;
 }
 
-// For a vector with several uses, which the compiler would load again for each.
+// Keeps a vector in a register. The compiler would otherwise load it again for each use.
 template <class Vector>
 INLINE Vector load_once(const void* from) {
     Vector vector = load<Vector>(from);
@@ -40,43 +38,27 @@ INLINE void store(void* to, Vector vector) {
     std::memcpy(to, &vector, sizeof vector);
 }
 
-// `pair_products` multiplies 16-bit halves, and adds each lane's two products.
 #ifdef __AVX512BW__
-INLINE Floats widen_halves(const char* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-INLINE Ints widen_bytes(const char* from) { return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
-INLINE Ints pair_products(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+#include "avx512.h"
 #else
-INLINE Floats widen_halves(const char* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE Ints widen_bytes(const char* from) { return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
-INLINE Ints pair_products(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+#include "avx2.h"
 #endif
 
-INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-#ifdef __AVX512VNNI__
-    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-#else
-    return sum + pair_products(a, b);
-#endif
+// Adds up every lane of four vectors, in pairs, so that the order of the additions is fixed.
+INLINE float sum_lanes(const Floats (&vectors)[4]) {
+    float sum = 0;
+    for (const Floats& vector : vectors) {
+        const EightFloats v = fold_to_eight(vector);
+        sum += ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
+    }
+    return sum;
 }
 
-INLINE Eight folded(Eight v) { return v; }
-#ifdef __AVX512BW__
-INLINE Eight folded(Floats v) { return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1); }
-#endif
-
-// The sums of four vectors, which share the shuffles.
-template <class Vector>
-INLINE __m128 totals(const Vector (&v)[4]) {
-    Eight both = _mm256_hadd_ps(_mm256_hadd_ps(folded(v[0]), folded(v[1])),
-                                _mm256_hadd_ps(folded(v[2]), folded(v[3])));
-    return _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1);
-}
-
-// For a float or a vector of them, accurate to float32's rounding. NaN stays NaN.
+// Computes exp(x) of a float or a vector, accurate to float32's rounding. NaN stays NaN.
 template <class Real>
 INLINE Real exponential(Real x) {
     using Bits = std::conditional_t<std::is_same_v<Real, float>, int32_t, Ints>;
-    x = x < -60.0f ? -60.0f : x;  // Any less adds nothing, and leads to slow subnormal numbers.
+    x = x < -60.0f ? -60.0f : x;  // Smaller results add nothing to a sum, and subnormals are slow.
     x = x > 88.0f ? 88.0f : x;
     // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
     constexpr float ROUNDER = 0x1.8p23f + 127;

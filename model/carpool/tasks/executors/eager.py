@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from carpool.errors import Mismatch, NotApplicable
 from carpool.layers import linear_methods, native_gelu
 from carpool.models.load_errors import as_load_error
 from carpool.platform import resources
 from carpool.platform.devices import choose_device
+from carpool.runner.fallbacks import load_with_fallbacks, trying
 from carpool.runner.self_check import TOLERANCE
 from carpool.scheduler.one_pass import EncodedRow
 from carpool.scheduler.shapes import ShapeCosts
@@ -26,6 +27,8 @@ _EXAMPLE_LENGTHS = (12, 5)
 
 
 class EagerExecutor:
+    """An executor that calls the transformers model, on batches of any shape."""
+
     costs: ShapeCosts | None = None
     replicas = 1
 
@@ -50,75 +53,64 @@ class EagerExecutor:
         return call(self.module, inputs, self._device, len(items))
 
 
-def load(task: TensorTask[Any]) -> EagerExecutor:
-    failed: set[str] = set()
+def load(task: TensorTask[Any]) -> tuple[EagerExecutor, list[str]]:
     with as_load_error(f"cannot run {task.settings.model_id}"):
-        while True:
-            executor = EagerExecutor(task)
-            if not (culprit := _speed_up(executor, task, failed)):
-                resources.give_back_freed_memory()
-                return executor
-            failed.add(culprit)  # It has changed the model, so start again from the checkpoint.
+        loaded = load_with_fallbacks(partial(_load_and_speed_up, task), task.settings)
+    resources.give_back_freed_memory()
+    return loaded
+
+
+def _load_and_speed_up(task: TensorTask[Any], settings: Settings) -> EagerExecutor:
+    executor = EagerExecutor(task)
+    _speed_up(executor, task, settings)
+    return executor
 
 
 @torch.inference_mode()
-def _speed_up(executor: EagerExecutor, task: TensorTask[Any], failed: set[str]) -> str | None:
-    """Returns the setting of a speed-up that fails its self-check, if one does."""
+def _speed_up(executor: EagerExecutor, task: TensorTask[Any], settings: Settings) -> None:
     model = executor.module.model
     examples = [task.example(length) for length in _EXAMPLE_LENGTHS]
     expected = [executor.run([example])[0] for example in examples]
-    tolerance = TOLERANCE[model.dtype]
 
-    def agrees() -> bool:
-        try:
-            batches = [examples] if executor.may_pad else [[example] for example in examples]
-            got = [outputs for batch in batches for outputs in executor.run(batch)]
-        except Exception:
-            return False
-        return all(
-            (own[: len(plain)] - plain).norm() <= tolerance * max(1, plain.norm())
-            for outputs, alone in zip(got, expected, strict=True)
-            for own, plain in zip(outputs, alone, strict=True)
-        )
+    def check(tolerance: float) -> None:
+        batches = [examples] if executor.may_pad else [[example] for example in examples]
+        got = [outputs for batch in batches for outputs in executor.run(batch)]
+        for outputs, alone in zip(got, expected, strict=True):
+            for own, plain in zip(outputs, alone, strict=True):
+                error = (own[: len(plain)] - plain).norm() / max(1, plain.norm())
+                if not error <= tolerance:
+                    raise Mismatch(f"its outputs differ from the plain model's by {error:.2%}")
 
-    if not agrees():
+    try:
+        check(TOLERANCE[model.dtype])
+    except Exception:
         log.warning("Padding changes this model's answers, so only equal lengths will share a pass")
         executor.may_pad = False
-    off: dict[str, Any] = dict.fromkeys(failed, False)
-    settings = replace(task.settings, **off)
-    for name, transform, rounded_to in _transforms(task, settings, model):
-        if getattr(settings, name) and transform(model):
-            tolerance = TOLERANCE[rounded_to] if rounded_to else tolerance
-            if not agrees():
-                log.warning("Running without %s, which failed its self-check", name)
-                return name
-            executor.speedups.append(name)
-    return None
+    for setting, transform, rounded_to in _transforms(task, settings, model):
+        with trying(setting):
+            if getattr(settings, setting) and transform(model):
+                check(TOLERANCE[rounded_to or model.dtype])
+                executor.speedups.append(setting)
+            elif rounded_to:
+                raise NotApplicable("the model has no plain linear layer to round")
 
 
 def _transforms(
     task: TensorTask[Any], settings: Settings, model: Any
 ) -> Iterator[tuple[str, Callable[[Any], bool], torch.dtype | None]]:
-    """Each one's setting, a function that says whether it applied, and what it rounds to."""
+    """Yields each one's setting, a function that says whether it applied, and what it rounds to."""
     if task.reads_first_token_only:
         yield "lean_layers", _end_on_first_token, None
     if model.device.type == "cpu":
         yield "prepack_weights", _put_channels_last, None
-    rounded_to = linear_methods.rounding(settings, model.device, generates=False)
-    if chosen := linear_methods.choose(settings, model.device, model.dtype, rounded_to):
-        name, make = chosen
-        if name == "native_kernels":
-            yield name, native_gelu.replace_all, None
-        yield name, partial(_swap_linears, make=make), rounded_to
-
-
-def _swap_linears(model: Any, make: linear_methods.MakeLinear) -> bool:
-    linear_methods.replace_all(model, make)
-    return True
+    if method := linear_methods.choose(settings, model.device, model.dtype, generates=False):
+        if method.setting == "native_kernels":
+            yield method.setting, native_gelu.replace_all, None
+        yield method.setting, method.convert, method.rounded_to
 
 
 def _put_channels_last(model: Any) -> bool:
-    """The layout that the CPU's convolutions work in. Their outputs then keep it too."""
+    """The CPU's convolutions work in this layout, and their outputs then keep it too."""
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     for convolution in convolutions:
         weight = convolution.weight

@@ -1,0 +1,82 @@
+"""Compares an attention back end with the definition of attention, on random tensors.
+
+No model runs, so it is cheap to go past the longest window, and the tolerance can be tight.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from carpool.attention.base import AttentionBackend, AttentionOptions
+from carpool.attention.batch import PackedBatch
+from carpool.attention.kv_cache import KvCache
+from carpool.errors import Mismatch
+from carpool.plans.blocks import BLOCK_SIZE, blocks_for
+from carpool.plans.forward import Span
+
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_PREFILL_TOKENS = 19
+
+
+def check_backend(
+    backend: type[AttentionBackend],
+    like_keys: Tensor,
+    heads_per_kv_head: int,
+    options: AttentionOptions,
+    max_length: int,
+) -> None:
+    """Runs a chunk of a prompt and then one decode step, over a context that is already cached."""
+    window = options.window if options.window and options.window < max_length else 0
+    cached = window + BLOCK_SIZE
+    length = cached + _PREFILL_TOKENS + 1
+    kv_heads = like_keys.shape[1]
+    generator = torch.Generator().manual_seed(0)
+
+    def random(tokens: int, heads: int) -> Tensor:
+        return torch.randn(tokens, heads, like_keys.shape[-1], generator=generator)
+
+    # The scores come out with a spread of about one, whatever the model's scale is.
+    spread = options.scale * math.sqrt(like_keys.shape[-1])
+    query = (random(length - cached, kv_heads * heads_per_kv_head) / spread).to(like_keys)
+    key, value = random(length, kv_heads).to(like_keys), random(length, kv_heads)
+    if window:
+        # In a long window, one key too many or too few would hardly move the result.
+        value[: length - window] *= math.sqrt(window)
+    value = value.to(like_keys)
+
+    kv = KvCache(blocks_for(length))
+    caches = kv.layer(0, key, value)
+    kv.poison(kv.num_blocks)
+    blocks = list(reversed(range(kv.num_blocks)))
+
+    def backend_for(start: int, end: int) -> AttentionBackend:
+        span = Span([0] * (end - start), start, blocks, sampled=True)
+        return backend(PackedBatch([span], like_keys.device), kv)
+
+    backend_for(0, cached).write_kv(key[:cached], value[:cached], *caches)
+    outputs = [
+        backend_for(start, end).attend(
+            query[start - cached : end - cached], key[start:end], value[start:end], options
+        )
+        for start, end in ((cached, length - 1), (length - 1, length))
+    ]
+    expected = _by_definition(query, key, value, options).flatten(1)
+    difference = torch.cat(outputs).cpu().float().flatten(1) - expected
+    error = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
+    if not error <= _TOLERANCE[like_keys.dtype]:
+        raise Mismatch(f"its attention is off by {error:.2%} with {options}")
+
+
+def _by_definition(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """The queries are those of the last tokens."""
+    query, key, value = (tensor.cpu().float() for tensor in (query, key, value))
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    positions = torch.arange(len(key))
+    distance = positions[-len(query) :, None] - positions
+    is_hidden = (distance < 0) | (distance >= (options.window or len(key)))
+    weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, value)

@@ -1,0 +1,14 @@
+// The operations that C++ has no operator for, on AVX2. Only vectors.h includes this.
+#pragma once
+#include <immintrin.h>
+
+INLINE Floats widen_halves(const char* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+INLINE Ints widen_bytes(const char* from) { return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+
+// Multiplies the 16-bit halves of each lane, and adds both products to the lane's sum.
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+    return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+INLINE EightFloats fold_to_eight(Floats v) { return v; }

@@ -1,0 +1,20 @@
+// The operations that C++ has no operator for, on AVX-512. Only vectors.h includes this.
+#pragma once
+#include <immintrin.h>
+
+INLINE Floats widen_halves(const char* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+INLINE Ints widen_bytes(const char* from) { return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
+
+// Multiplies the 16-bit halves of each lane, and adds both products to the lane's sum.
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#ifdef __AVX512VNNI__
+    return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
+}
+
+INLINE EightFloats fold_to_eight(Floats v) {
+    return _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
+}

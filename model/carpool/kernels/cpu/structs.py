@@ -1,0 +1,106 @@
+"""The C++ structs that the kernels take. Each has the name and the fields of its original."""
+
+from ctypes import Structure, c_float, c_int64, c_uint64, c_void_p
+
+
+class Weights(Structure):
+    """One linear layer. See linear.h."""
+
+    _fields_ = (
+        ("panels", c_void_p),
+        ("scales", c_void_p),
+        ("bias", c_void_p),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+        ("format", c_int64),
+    )
+
+
+class KvCache(Structure):
+    """One layer's blocks. See attention.h."""
+
+    _fields_ = (
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("heads", c_int64),
+        ("size", c_int64),
+    )
+
+
+class AttentionTiles(Structure):
+    """A pass cut into tiles of tokens. See attention.h."""
+
+    _fields_ = (
+        ("tiles", c_void_p),
+        ("tables", c_void_p),
+        ("scores", c_void_p),
+        ("tile_count", c_int64),
+        ("scores_per_thread", c_int64),
+    )
+
+
+class AttentionArgs(Structure):
+    """One layer's queries, cache and options. See attention.h."""
+
+    _fields_ = (
+        ("queries", c_void_p),
+        ("out", c_void_p),
+        ("cache", KvCache),
+        ("query_stride", c_int64),
+        ("heads", c_int64),
+        ("window", c_int64),
+        ("scale", c_float),
+    )
+
+
+class Layer(Structure):
+    """One Llama layer. See kernels.cpp."""
+
+    _fields_ = (
+        ("qkv", Weights),
+        ("out", Weights),
+        ("gate_up", Weights),
+        ("down", Weights),
+        ("attention_norm", c_void_p),
+        ("mlp_norm", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("head_size", c_int64),
+        ("window", c_int64),
+        ("scale", c_float),
+        ("epsilon", c_float),
+    )
+
+
+class Pass(Structure):
+    """The buffers that all Llama layers share during one pass. See kernels.cpp."""
+
+    _fields_ = (
+        ("hidden", c_void_p),
+        ("attended", c_void_p),
+        ("product_in", c_void_p),
+        ("product_out", c_void_p),
+        ("rounded_in", c_void_p),
+        ("cos", c_void_p),
+        ("sin", c_void_p),
+        ("slots", c_void_p),
+        ("tokens", c_int64),
+        ("threads", c_int64),
+        ("attention", AttentionTiles),
+    )
+
+
+class SamplingRow(Structure):
+    """How to sample one row. See sampling.h."""
+
+    _fields_ = (
+        ("row", c_int64),
+        ("top_k", c_int64),
+        ("noise_key", c_uint64),
+        ("temperature", c_float),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("typical_p", c_float),
+    )
