@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -40,10 +41,13 @@ def test_a_body_beyond_the_queue_is_paced_and_out_of_time_keeps_its_lines_in_ste
     late = service.parse(raw)
     others = [service.parse(raw) for _ in range(4)]
     assert others[-1].reply([]).status == 429
-    for _ in range(9):
+    answered = ""
+    while not answered:
         service.step()
+        answered = late.reply([]).body
     service.drop(late, Unavailable("too late"))
-    lines = events(late.reply([]).body)
+    service.reply_deadline = math.inf
+    lines = events(answered + late.reply([]).body)
     assert (len(lines), lines[0], lines[-1]["line"]) == (500, close_to(whole[0]), 500)
 
 

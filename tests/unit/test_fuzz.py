@@ -15,7 +15,6 @@ from carpool.protocol.request import Request
 from carpool.protocol.tool_calls import Tool, ToolCallReader
 from carpool.protocol.wire import CSV, JSON, JSON_LINES, RawRequest, decode_body
 from carpool.scheduler.shapes import parse_shapes
-from carpool.service.data_sets import DataSet
 from carpool.settings import Settings
 from carpool_deploy.bulk.json_items import json_items
 from carpool_deploy.client import streams
@@ -38,6 +37,7 @@ many = settings(max_examples=500)
 @given(BYTES, st.sampled_from([JSON, "text/plain", "image/png", "x"]), PARAMETERS)
 def test_a_body(body, media_type, parameters):
     request = Request(RawRequest(body, media_type + parameters), context())
+    request.parse()
     reply = request.reply(request.jobs)
     assert reply.status in (200, 400, 415)
     assert reply.status == 200 or json.loads(reply.body.encode())["error"].isprintable()
@@ -50,11 +50,14 @@ def test_a_data_set_is_the_same_however_it_arrives(pieces, media_type, parameter
         raw = RawRequest(body, media_type + parameters, more=more)
         errors = []
         try:
-            data_set = DataSet(raw, context(errors.append), max_rows=1000)
+            data_set = DataSetBody(raw, context().settings)
         except CarpoolError as refusal:
             return refusal.code
-        data_set.rows = 1000
-        prompts = [repr(job.prompt) for jobs in data_set.advance() for job in jobs]
+        prompts = []
+        for _, record in filter(None, data_set.records()):
+            request = Request(record, context(errors.append))
+            request.parse()
+            prompts += [repr(job.prompt) for job in request.jobs]
         assert all(error.code == 400 for error in errors)
         return prompts, len(errors)
 

@@ -32,6 +32,7 @@ class DataSetBody:
         max_chars = settings.max_body_mb * MIB
         self._lines = LineSplitter(charset, max_chars, "name its charset in Content-Type")
         self._rows = CsvSplitter(max_chars) if media_type == CSV else None
+        self.awaits_bytes = False
         self._num_idle_lines = 0
         self._header: list[str] | None = None
         """`None` until the first row is read, and empty if that row was no header."""
@@ -54,6 +55,7 @@ class DataSetBody:
             yield from self._records(raw.body[start : start + _PIECE_BYTES])
         try:
             while raw.more and (piece := raw.more()) != b"":
+                self.awaits_bytes = piece is None
                 if piece is None:
                     yield None
                 else:

@@ -4,14 +4,14 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
 from carpool.engine import Engine
 from carpool.errors import BadRequest, CarpoolError
 from carpool.jobs.encoding import to_json
 from carpool.jobs.job import Job
-from carpool.protocol.data_set_body import DataSetBody
+from carpool.protocol.data_set_body import DataSetBody, Record
 from carpool.protocol.request import Context, Request, request_ids
 from carpool.protocol.wire import JSON_LINES, NOTHING_YET, RawRequest, Reply
 from carpool.service.admission import Admission
@@ -26,7 +26,7 @@ _MAX_ABANDONED_LINES = 150_000
 
 
 @dataclass
-class _Record:
+class _OpenRecord:
     """One line's request, on its way from the reader to the reply."""
 
     line_number: int
@@ -53,19 +53,20 @@ class DataSet:
         self._engine = engine
         self._admission = admission
         max_rows = min(WINDOW_BATCHES * engine.max_rows, admission.max_rows // _SHARES or 1)
-        self.window: ReadAhead[_Record]
+        self.window: ReadAhead[_OpenRecord]
         self.window = ReadAhead(max_rows, context.settings.max_queued_tokens // _SHARES or 1)
         # The lines at the start of a body are enough to tell a small data set from a large one.
         head = raw.body[: 64 * 1024]
         is_small = not raw.more and len(head) == len(raw.body)
         num_lines = head.count(b"\n") + head.count(b"\r") + 1
         self.expected_rows = min(max_rows, num_lines) if is_small else max_rows
-        self._source = DataSetBody(raw, context.settings).records()
+        self._body = DataSetBody(raw, context.settings)
+        self._source = self._body.records()
         self._is_reading = False
         self._is_read = False
         self._error: CarpoolError | None = None
-        self._waiting: deque[_Record] = deque()
-        self._rendering: deque[_Record] = deque()
+        self._waiting: deque[_OpenRecord] = deque()
+        self._rendering: deque[_OpenRecord] = deque()
         self._unsent_lines: list[str] = []
         self._has_records = False
 
@@ -120,21 +121,24 @@ class DataSet:
 
     def _read_burst(self, room: Room) -> Work[None]:
         for numbered in self._source:
-            if not numbered:  # The next bytes have yet to arrive.
+            if numbered:
+                yield from self._read_record(*numbered, room)
+            elif self._body.awaits_bytes:
                 break
-            line_number, raw = numbered
-            request = Request(raw, self._context, part_of=self.request_id)
-            size_bytes = 0 if isinstance(raw, CarpoolError) else len(raw.body)
-            self._waiting.append(record := _Record(line_number, request, size_bytes))
-            request.parse()
-            record.prepared = yield from prepare(self._engine, request.jobs, self._admission)
-            room.take(request.jobs, size_bytes)
             if not room or self._error:
                 break
             yield
         else:
             self._is_read = True
         self._is_reading = False
+
+    def _read_record(self, line_number: int, raw: Record, room: Room) -> Work[None]:
+        request = Request(raw, self._context, part_of=self.request_id)
+        size_bytes = 0 if isinstance(raw, CarpoolError) else len(raw.body)
+        self._waiting.append(record := _OpenRecord(line_number, request, size_bytes))
+        request.parse()
+        record.prepared = yield from prepare(self._engine, request.jobs, self._admission)
+        room.take(request.jobs, size_bytes)
 
     def _write_finished(self) -> None:
         for record in self.window.pop_finished():
@@ -152,7 +156,7 @@ class DataSet:
         """It runs as intake work, after all the earlier work, while the host waits for it."""
         assert self._error
         self._write_finished()
-        unread = (numbered[0] for numbered in takewhile(bool, self._source) if numbered)
+        unread = (numbered[0] for numbered in self._source if numbered)
         line_numbers = [record.line_number for record in self._waiting]
         line_numbers += islice(unread, _MAX_ABANDONED_LINES)
         refusal = Reply.refusal(self._error)
