@@ -65,6 +65,19 @@ def test_a_lone_request_gets_its_own_status(server, body, content_type, status):
     assert reply.status_code == reply.json()["code"] == status
 
 
+def test_an_adapter_that_is_not_loaded_is_refused_by_name(server):
+    headers = {"X-Amzn-SageMaker-Adapter-Identifier": "support-bot"}
+    long_data_set = b'"a"' + b" " * 70_000  # The embedded host reads it as it arrives.
+    for reply in (
+        server.post(SHORT, headers=headers),
+        server.post(long_data_set, "application/jsonlines", headers=headers),
+        server.post({"prompt": S}, path="/v1/completions", headers=headers),
+    ):
+        assert (reply.status_code, "support-bot" in reply.text) == (400, True)
+    through_sagemaker = server.post(SHORT, path="/endpoints/any/invocations", headers=headers)
+    assert through_sagemaker.json()["OriginalStatusCode"] == 400
+
+
 def test_a_seed_repeats_in_company(server):
     seeded = ask(S, max_new_tokens=8, temperature=1.2, seed=42)
     crowded = server.together(seeded, ask([S, S], max_new_tokens=8, do_sample=True))

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from carpool.errors import BadRequest, CarpoolError, Overloaded, Unavailable
 from carpool.jobs.encoding import to_json
 from carpool.platform.units import MIB
-from carpool.protocol.wire import RawRequest
+from carpool.protocol.wire import ADAPTER_HEADER, RawRequest
 from carpool_deploy.aws.account import Account
 from carpool_deploy.client.queued import INLINE_BYTES, LOCAL_BUCKET
 from carpool_deploy.server.gate import AdmissionGate
@@ -60,7 +60,10 @@ class AsyncCalls:
         except CarpoolError as error:
             return _sagemaker_error(error)
         raw = RawRequest(
-            body, headers.get(f"{_HEADER}Content-Type"), headers.get(f"{_HEADER}Accept")
+            body,
+            headers.get(f"{_HEADER}Content-Type"),
+            headers.get(f"{_HEADER}Accept"),
+            adapter=headers.get(ADAPTER_HEADER),
         )
         name = str(uuid.uuid4())
         output, failure = f"outputs/{name}.out", f"failures/{name}-error.out"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from carpool.errors import CarpoolError, Overloaded, Unavailable
-from carpool.protocol.wire import JSON, RawRequest, read_content_type
+from carpool.protocol.wire import ADAPTER_HEADER, JSON, RawRequest, read_content_type
 from carpool.service import gateway_secret, status
 from carpool.service.admission import Admission, Reservation
 from carpool.settings import Settings
@@ -46,6 +46,8 @@ class DjlGateway:
     async def invoke(self, raw: RawRequest, reservation: Reservation) -> Chunks:
         read_content_type(raw.content_type)  # Java would take a form apart before Python saw it.
         headers = {"Content-Type": raw.content_type or JSON, "Accept": raw.accept or "*/*"}
+        if raw.adapter:
+            headers[ADAPTER_HEADER] = raw.adapter
         try:
             async with self._client().post("/invocations", data=raw.body, headers=headers) as reply:
                 kept = {name: reply.headers[name] for name in _PASSED_BACK if name in reply.headers}

@@ -9,7 +9,14 @@ from pydantic import BaseModel
 
 from carpool.errors import CarpoolError
 from carpool.protocol.dialects.embeddings import EmbeddingsBody
-from carpool.protocol.wire import CSV, EVENT_STREAM, JSON_LINES, RawRequest, is_data_set
+from carpool.protocol.wire import (
+    ADAPTER_HEADER,
+    CSV,
+    EVENT_STREAM,
+    JSON_LINES,
+    RawRequest,
+    is_data_set,
+)
 from carpool_deploy.server import sagemaker, schemas
 from carpool_deploy.server.backend import Chunks
 from carpool_deploy.server.errors import with_errors, with_openai_errors
@@ -83,7 +90,8 @@ class InferenceRoutes:
         if is_small or not self._backend.streams_uploads or not is_data_set(content_type):
             return StreamingReply(with_errors(await self._invoke(request)))
         upload = Upload(request, self._backend.settings.client_timeout)
-        chunks = self._gate.invoke(RawRequest(b"", content_type, more=upload.take))
+        adapter = request.headers.get(ADAPTER_HEADER)
+        chunks = self._gate.invoke(RawRequest(b"", content_type, more=upload.take, adapter=adapter))
         return StreamingReply(with_errors(spooled(chunks)), upload)
 
     async def openai(self, request: Request) -> Response:
@@ -104,7 +112,12 @@ class InferenceRoutes:
         except CarpoolError as error:
             return _failing(error)
         headers = request.headers
-        raw = RawRequest(body, headers.get("Content-Type"), headers.get(accept_header))
+        raw = RawRequest(
+            body,
+            headers.get("Content-Type"),
+            headers.get(accept_header),
+            adapter=headers.get(ADAPTER_HEADER),
+        )
         return self._gate.invoke(raw)
 
 
