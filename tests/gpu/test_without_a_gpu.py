@@ -4,8 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from itertools import count
+from types import SimpleNamespace
 
-from carpool_deploy.bench.workloads import WORKLOADS
+import pytest
+
+from carpool_deploy.bench.workloads import WORKLOADS, Workload
 from gpu import benchmark
 from gpu.check import TARGETS
 from gpu.portable_checks import TINY
@@ -44,8 +48,19 @@ def test_the_kernels_compile_for_t4_a10g_and_h100(tmp_path):
     assert all(0 < used[capability] <= SHARED_BYTES[capability] for capability in used), used
 
 
-def test_the_benchmark_runs_at_a_tiny_shape():
-    shape = TINY | {"max_position_embeddings": 1024}
-    figures = benchmark.measure(shape, [WORKLOADS["single"], WORKLOADS["mixed"]], kv_cache_mb=8)
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_the_benchmark_computes_its_figures_and_says_what_they_include(monkeypatch, is_bare):
+    # By this clock every run takes one second, so a rate is the number of tokens that were made.
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=count().__next__))
+    monkeypatch.setattr(benchmark, "memory_bandwidth", lambda: 1e9)
+    if is_bare:
+        monkeypatch.setattr(benchmark, "find_spec", lambda name: name != "pydantic")
+    workloads = [WORKLOADS["single"], Workload("mixed", [(5, 7), (40, 2)])]
+    figures = benchmark.measure(TINY, workloads, kv_cache_mb=8)
     assert figures["path"].startswith("packed")
-    assert all(read(figures) > 0 for read in TARGETS.values())
+    assert figures["carpool"] == figures["padded"] == {"single": 64, "mixed": 9, "eight": 512}
+    layer = 2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96 + 2 * 64
+    bytes_per_token = 4 * (2 * layer + 64 + 128 * 64)
+    assert [read(figures) for read in TARGETS.values()] == [64 * bytes_per_token / 1e9, 1, 1]
+    assert ("the whole engine needs pydantic" in figures["includes"]) == is_bare
+    assert (figures["includes"] == benchmark.WHOLE_ENGINE) != is_bare

@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
-from typing import Any
 
 import psutil
 from PIL import Image
@@ -26,19 +27,21 @@ from carpool_deploy.bulk.dataset import Dataset, ReadOptions
 from carpool_deploy.bulk.runners import Answers, answer_with
 
 _TEXTS, _IMAGES = 1000, 200
-_IMAGE_SIDE = 592  # A bitmap of one MiB
+_IMAGE_SIDE = 592  # This makes a bitmap of one MiB.
 _SAMPLE_SECONDS = 0.02
 _WORDS = ("good", "film", "slow", "the", "never", "quite", "story", "and", "dull", "bright")
 
 
 def measure(overrides: dict[str, object], runs: int) -> Figures:
-    settings = resolve(overrides, {"model_id": DEFAULT_MODEL})
+    # The same inputs are run several times, and must not be found in a cache.
+    settings = resolve(overrides, {"model_id": DEFAULT_MODEL, "prefix_caching": False})
     with tempfile.TemporaryDirectory() as scratch:
         with Model(Service.load(settings)) as model:
             is_images = takes_images(model.task)
-            rows, write = (_IMAGES, _write_images) if is_images else (_TEXTS, _write_texts)
+            rows = _IMAGES if is_images else _TEXTS
+            write = _write_images if is_images else _write_texts
             inputs = {n: write(Path(scratch, str(n)), n) for n in (rows, 10 * rows)}
-            pace = sorted(_pace(model, inputs[rows]) for _ in range(runs))[runs // 2]
+            pace = _pace(model, inputs[rows], runs)
         flags = [f"--set={key}={value}" for key, value in settings.changed().items()]
         measured = {count: _run(path, flags) for count, path in inputs.items()}
     seconds, peak = measured[rows]
@@ -54,6 +57,8 @@ def measure(overrides: dict[str, object], runs: int) -> Figures:
 
 
 class _Loaded:
+    """A bulk runner over a model that is already loaded, so that loading is not timed."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
 
@@ -64,14 +69,26 @@ class _Loaded:
         return answer_with(self._model, dataset.rows(skip))
 
 
-def _pace(model: Model, path: Path) -> float:
-    """The whole job's rate, files included, over that of one call with every input in memory."""
-    inputs: list[Any] = [row.input for row in Dataset(str(path), ReadOptions()).rows()]
-    started = time.perf_counter()
-    model.predict(inputs)
-    between = time.perf_counter()
-    job.run(Dataset(str(path), ReadOptions()), f"{path}.out.jsonl", _Loaded(model), overwrite=True)
-    return (between - started) / (time.perf_counter() - between)
+def _pace(model: Model, path: Path, runs: int) -> float:
+    """A job's rate, files included, over that of `Model.map` on the same inputs in memory."""
+    inputs = [row.input for row in Dataset(str(path), ReadOptions()).rows()]
+
+    def from_memory() -> None:
+        list(model.map(inputs))
+
+    def from_files() -> None:
+        dataset = Dataset(str(path), ReadOptions())
+        job.run(dataset, f"{path}.out.jsonl", _Loaded(model), overwrite=True)
+
+    from_memory()  # The first pass over the inputs also warms the model up.
+    ratios = []
+    for _ in range(runs):
+        seconds = {from_memory: 0.0, from_files: 0.0}
+        # Each goes first once, so that a drift in the machine's speed favours neither.
+        for work in (from_memory, from_files, from_files, from_memory):
+            seconds[work] += timeit.timeit(work, number=1)
+        ratios.append(seconds[from_memory] / seconds[from_files])
+    return statistics.median(ratios)
 
 
 def _run(path: Path, flags: list[str]) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from carpool.platform.devices import choose_device, choose_dtype
 from carpool.settings import Settings
 from carpool_deploy.bench import baselines
 from carpool_deploy.bench.report import Figures
-from carpool_deploy.bench.timing import bench_settings, carpool_contender, load, timed
+from carpool_deploy.bench.timing import bench_settings, carpool_contender, load, precision_of, timed
 from carpool_deploy.bench.workloads import WARM_UP, WORKLOADS, Contender, Workload
 
 # A run this long is steady enough by itself, and three would take minutes.
@@ -22,7 +22,7 @@ Opener = Callable[[], AbstractContextManager[Contender]]
 
 
 def ready(contender: Contender) -> Opener:
-    """For one that needs no setting up between turns."""
+    """Wraps a contender that needs no setting up between turns."""
     return lambda: nullcontext(contender)
 
 
@@ -38,10 +38,14 @@ def measure(
     with load(settings) as model:
         ours = carpool_contender(model)
         contenders: dict[str, Opener] = {"carpool": ready(ours)}
+        precision = {"carpool": precision_of(settings, config)}
         if with_baselines:
+            dtype = choose_dtype(settings, choose_device(settings), config)
+            precision["transformers"] = str(dtype).removeprefix("torch.")
             contenders |= _baselines(checkpoint, settings)
         figures: Figures = {
             "model": settings.model_name,
+            "precision": precision,
             "workloads": {w.name: compare(contenders, w, runs, vocabulary) for w in workloads},
         }
         if WORKLOADS["single"] in workloads:
@@ -86,10 +90,9 @@ def time_ratio(contender: Contender, prompts: int, runs: int, vocabulary: int) -
 def _baselines(checkpoint: Checkpoint, settings: Settings) -> dict[str, Opener]:
     device = choose_device(settings)
     dtype = choose_dtype(settings, device, checkpoint.config())
-    # Two copies, because continuous batching changes its model's attention.
-    plain, paged = (
-        checkpoint.model(AutoModelForCausalLM, dtype=dtype, device_map=device) for _ in range(2)
-    )
+    # There are two copies, because continuous batching changes its model's attention.
+    plain = checkpoint.model(AutoModelForCausalLM, dtype=dtype, device_map=device)
+    paged = checkpoint.model(AutoModelForCausalLM, dtype=dtype, device_map=device)
     return {
         "padded": ready(baselines.padded_call(plain)),
         "continuous": lambda: baselines.continuous_batching(paged),

@@ -22,6 +22,8 @@ _REQUEST_SECONDS = 900
 
 @dataclass(frozen=True)
 class _Timing:
+    """One streamed answer's seconds to its first token and to its end, and its length."""
+
     first_token: float
     total: float
     tokens: int
@@ -80,6 +82,8 @@ async def _summarise(
 
 @dataclass(frozen=True)
 class _Client:
+    """A load generator for one completions route."""
+
     session: aiohttp.ClientSession
     url: str
     model: str

@@ -76,7 +76,7 @@ def _around_the_model(settings: Settings, runs: int) -> dict[str, float]:
         for _ in range(runs):
             passes.clear()
             seconds = run("greedy", greedy)
-            decoding = passes[4:-4]  # Every row is running.
+            decoding = passes[4:-4]  # In these passes every row is running.
             within = sum(end - start for start, end in decoding[:-1])
             outside = 1 - within / (decoding[-1][0] - decoding[0][0])
             figures["share of a 32-row step outside the model"].append(outside)
@@ -99,9 +99,10 @@ def _clocked(logits: Any, passes: list[tuple[float, float]], plan: Any) -> Any:
 
 
 def _planning(waiting: int) -> float:
+    """The time to plan a full batch while this many other requests wait."""
     scheduler = PackedScheduler(BlockPool(4096, 4096, True), _ROWS, 512)
-    for _ in range(_ROWS + waiting):
-        scheduler.add(Sequence(0, [Row(random.choices(range(999), k=8))], 64))
+    for request_id in range(_ROWS + waiting):
+        scheduler.add(Sequence(request_id, [Row(random.choices(range(999), k=8))], 64))
     return min(timeit.repeat(scheduler.schedule, number=100, repeat=20))
 
 

@@ -9,9 +9,14 @@ from rich.text import Text
 
 Figures = dict[str, Any]
 
+_RACE_WIDTH = 110  # In 80 columns, the names of peers and workloads would be cut.
+
 
 def show(figures: Figures) -> None:
-    (_show_race if "race" in figures else _show_table)(figures)
+    if "race" in figures:
+        _show_race(figures)
+    else:
+        _show_table(figures)
 
 
 def _show_table(figures: Figures) -> None:
@@ -26,10 +31,22 @@ def _show_table(figures: Figures) -> None:
         table.add_row(name, *(_cell(column, row[column]) for column in columns))
     console = Console()
     console.print(table)
+    if "transformers" in figures.get("precision", {}):
+        console.print(_compare_precisions(figures["precision"]))
     if "three_prompts_vs_one" in figures:
         console.print(f"Three prompts take {figures['three_prompts_vs_one']:.2f}x the time of one.")
     if "run_vs_engine" in figures:
-        console.print(f"A run goes at {figures['run_vs_engine']:.2f}x the engine's own rate.")
+        console.print(f"A run goes at {figures['run_vs_engine']:.2f}x the rate of Model.map.")
+
+
+def _compare_precisions(precision: dict[str, str]) -> str:
+    ours, theirs = precision["carpool"], precision["transformers"]
+    if ours == theirs:
+        return f"Carpool and transformers both multiply in {ours}."
+    return (
+        f"The precisions differ: Carpool multiplies in {ours}, and transformers in {theirs}. "
+        f"To compare like with like, set dtype={theirs} and leave quantize unset."
+    )
 
 
 def _show_race(figures: Figures) -> None:
@@ -38,18 +55,22 @@ def _show_race(figures: Figures) -> None:
     table = Table("", *race, title=Text(title), box=box.SIMPLE)
     for name in next(iter(race.values())):
         cells = [row[name] for row in race.values()]
-        rates = (f"{c['rate']:.0f} ±{c['spread'] / 2:.0%}" if c else "stopped" for c in cells)
-        table.add_row(name, *rates)
-        if name in figures["limits"]:
+        table.add_row(name, *map(_race_cell, cells))
+        if name in figures["geometric_mean"]:
             table.add_row("  vs best peer", *(f"{cell['vs_best']:.2f}x" for cell in cells))
-            table.add_row("  of the limit", *(f"{cell['share_of_limit']:.0%}" for cell in cells))
-    console = Console()
+    console = Console(width=_RACE_WIDTH)
     console.print(table)
-    for name, limits in figures["limits"].items():
-        console.print(
-            f"{name}: geometric mean {figures['geometric_mean'][name]:.2f}x; limits "
-            f"{limits['bandwidth'] / 1e9:.0f} GB/s and {limits['arithmetic'] / 1e9:.0f} GFLOP/s"
-        )
+    console.print(f"Geometric mean against the best peer, over {', '.join(figures['in_mean'])}:")
+    for name, mean in figures["geometric_mean"].items():
+        console.print(f"  {name}, multiplying in {figures['precision'][name]}: {mean:.2f}x")
+
+
+def _race_cell(cell: dict[str, Any] | None) -> str:
+    if cell is None:
+        return "stopped"
+    if cell["runs"] == 1:
+        return f"{cell['rate']:.0f}"
+    return f"{cell['rate']:.0f} ±{cell['spread'] / 2:.0%}"
 
 
 def _cell(column: str, value: float) -> str:

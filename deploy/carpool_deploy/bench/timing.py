@@ -3,9 +3,12 @@
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from carpool.api import Model
 from carpool.errors import CarpoolError, SetupError
+from carpool.layers.linear_methods import rounding
+from carpool.platform.devices import choose_device, choose_dtype
 from carpool.service.service import Service
 from carpool.settings import Settings, resolve
 from carpool_deploy.bench.workloads import Contender, Item, Workload
@@ -14,12 +17,19 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def bench_settings(overrides: dict[str, object]) -> Settings:
-    """Random prompts make a model loop, which would flatter speculation."""
+    """Speculation is off, since random prompts make a model loop, which would flatter it."""
     return resolve(overrides, {"model_id": DEFAULT_MODEL, "speculation": False})
 
 
 def load(settings: Settings) -> Model:
     return Model(Service.load(settings))
+
+
+def precision_of(settings: Settings, config: Any) -> str:
+    """The type in which Carpool multiplies by the weights, such as `float32` or `int16`."""
+    device = choose_device(settings)
+    dtype = rounding(settings, device, generates=True) or choose_dtype(settings, device, config)
+    return str(dtype).removeprefix("torch.")
 
 
 def carpool_contender(
@@ -41,10 +51,18 @@ def carpool_contender(
     return run
 
 
-def timed(name: str, contender: Contender, workload: Workload, vocabulary: int) -> float:
+def timed(
+    name: str,
+    contender: Contender,
+    workload: Workload,
+    vocabulary: int,
+    warm_with: Callable[[list[Item]], object] | None = None,
+) -> float:
+    """The seconds of one run. `warm_with` caches a warmed prefix, if the contender should not."""
     items = workload.items(vocabulary)
     if workload.is_warmed:
-        contender([Item(item.prompt[: workload.shared_prefix + 2], 1) for item in items[:2]])
+        warm = warm_with or contender
+        warm([Item(item.prompt[: workload.shared_prefix + 2], 1) for item in items[:2]])
     started = time.perf_counter()
     generated = contender(items)
     seconds = time.perf_counter() - started

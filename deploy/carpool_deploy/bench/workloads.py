@@ -20,6 +20,8 @@ _MIXED = [
 
 
 class Item(NamedTuple):
+    """One request: its prompt's token ids, and the number of tokens to generate."""
+
     prompt: list[int]
     new_tokens: int
 
@@ -30,6 +32,8 @@ Contender = Callable[[list[Item]], int]
 
 @dataclass(frozen=True)
 class Workload:
+    """A burst of requests that all arrive at once, described by their lengths."""
+
     name: str
     shapes: list[tuple[int, int]]
     """Each request's prompt tokens and new tokens."""
@@ -42,7 +46,7 @@ class Workload:
         return sum(new_tokens for _, new_tokens in self.shapes)
 
     def items(self, vocabulary: int = DEFAULT_VOCABULARY) -> list[Item]:
-        """Fresh every time, so that no cache has seen them."""
+        """Draws new prompts every time, so that no cache has seen them."""
         ordinary = range(vocabulary // 32, vocabulary * 3 // 4)
         prefix = random.choices(ordinary, k=self.shared_prefix)
         return [
@@ -62,6 +66,10 @@ WORKLOADS = {
         Workload("shared_prefix", [(400, 24)] * 32, shared_prefix=384),
     )
 }
+
+# Each speed-up shows in one of these: kernels in one stream, packing in uneven lengths, and the
+# prefix cache in a shared prefix.
+FOR_SPEED_UPS = ["single", "mixed", "shared_prefix"]
 
 
 def choose(names: list[str] | None) -> list[Workload]:

@@ -21,7 +21,9 @@ def bench(
     settings: SetOption = None,
     workloads: Annotated[
         list[str] | None,
-        typer.Option("--workload", metavar="NAME", help="The default is all five."),
+        typer.Option(
+            "--workload", metavar="NAME", help="Unset: all five, or three for --speed-ups."
+        ),
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Runs of each; the median counts.")] = 3,
     baselines: Annotated[bool, typer.Option(help="Run transformers beside Carpool.")] = True,
@@ -44,30 +46,37 @@ def bench(
 ) -> None:
     """Measure output tokens per second, beside transformers or over HTTP."""
     from carpool_deploy.bench import report
-    from carpool_deploy.bench.workloads import choose
+    from carpool_deploy.bench.workloads import FOR_SPEED_UPS, choose
 
     set_up_logging(logging.WARNING)
+    if speed_ups and not workloads:
+        workloads = FOR_SPEED_UPS
     chosen = choose(workloads)
     overrides = overrides_from(model, settings)
     if url and settings:
         raise SetupError("--set cannot change a running server; leave it out with --url")
     if rate and (classify or not url):
         raise SetupError("--rate is for generation, and needs --url")
-    flags = {"peers": peers, "speed_ups": speed_ups, "quality": quality, "speculation": speculation}
-    flags |= {"overheads": overheads, "memory": memory, "bulk": bulk}
-    wanted = [
-        kind for kind, is_set in (flags | {"classify": classify and not url}).items() if is_set
-    ]
-    if len(wanted) + bool(url) > 1:
+    kinds = {
+        "peers": peers,
+        "speed_ups": speed_ups,
+        "quality": quality,
+        "speculation": speculation,
+        "overheads": overheads,
+        "memory": memory,
+        "bulk": bulk,
+        "classify": classify and not url,
+    }
+    wanted = [kind for kind, is_set in kinds.items() if is_set]
+    if len(wanted) > 1 or (wanted and url):
         raise SetupError("choose one kind of benchmark; only --classify goes with --url")
     if url:
         from carpool_deploy.bench import clients, over_http
 
-        figures = (
-            clients.measure(url, runs)
-            if classify
-            else over_http.measure(url, model, chosen, runs, rate)
-        )
+        if classify:
+            figures = clients.measure(url, runs)
+        else:
+            figures = over_http.measure(url, model, chosen, runs, rate)
     else:
         imports.preload()
         from carpool_deploy.bench.kinds import measure

@@ -1,43 +1,76 @@
-"""Installs the peers in an environment of their own, in Carpool's cache."""
+"""Installs the peers in environments of their own, in Carpool's cache."""
 
 import hashlib
-import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Iterable
 from pathlib import Path
 
 from carpool.errors import SetupError
 from carpool.platform.cache import cache_folder
+from carpool_deploy.terminal import say
 
-# Installed without their dependencies, which leaves OpenVINO's telemetry out.
-PACKAGES = (
-    "ctranslate2==4.9.4",
-    "gguf==0.19.0",
+# They are installed without their dependencies, which leaves OpenVINO's telemetry out.
+PACKAGES = {
+    "ctranslate2": ("ctranslate2==4.9.4", "gguf==0.19.0"),
+    "llama.cpp": ("llama-cpp-python==0.3.38", "diskcache==5.6.3", "gguf==0.19.0"),
+    "openvino": (
+        "openvino==2026.4.1",
+        "openvino-genai==2026.4.1.0",
+        "openvino-tokenizers==2026.4.1.0",
+        "gguf==0.19.0",
+    ),
+}
+# The exporter traces with TorchScript, which newer torch lacks, and needs an older transformers.
+EXPORTER_PACKAGES = (
+    "nncf==3.4.0",
     "openvino==2026.4.1",
-    "openvino-genai==2026.4.1.0",
-    "openvino-tokenizers==2026.4.1.0",
+    "optimum-intel==2.2.0",
+    "torch==2.11.0",
+    "torchvision==0.26.0",
+    "transformers==5.5.4",
 )
 
 
-def python() -> Path:
-    """An interpreter that has the peers, and borrows torch and transformers from this one."""
-    name = hashlib.sha256(repr((PACKAGES, sys.version)).encode()).hexdigest()[:12]
-    folder = cache_folder() / "peers" / name
-    interpreter, installed = folder / "bin" / "python", folder / "installed"
-    if not installed.exists():
-        print(f"Installing the peers in {folder}", file=sys.stderr)
+def cache_entry(*key: object) -> Path:
+    """The place in the cache for whatever is made from `key`."""
+    return cache_folder() / "peers" / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+
+
+def install(engines: Iterable[str]) -> Path:
+    """Returns an interpreter that has these engines, and borrows all else from this one."""
+    folder = cache_entry(PACKAGES, sys.version)
+    python = folder / "bin" / "python"
+    borrowed = folder / "lib" / f"python3.{sys.version_info.minor}" / "site-packages/borrowed.pth"
+    if not borrowed.exists():
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        pip = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"
-        if subprocess.run([interpreter, *pip, *PACKAGES], stdout=sys.stderr).returncode:
-            raise SetupError("the peers could not be installed; pip's reason is above")
-        installed.touch()
-    (packages,) = folder.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(filter(None, sys.path)))
-    return interpreter
+    borrowed.write_text("\n".join(filter(None, sys.path)))
+    for engine in engines:
+        marker = folder / f"{engine}.installed"
+        if not marker.exists():
+            say(f"Installing {engine} in {folder}")
+            if engine == "llama.cpp":
+                say("It is compiled for this CPU, which needs a C++ compiler and several minutes.")
+            _pip(python, "install", "--no-deps", "--no-compile", *PACKAGES[engine])
+            marker.touch()
+    return python
 
 
-def has_llama_cpp() -> bool:
-    if not (found := shutil.which("llama-server")):
-        print("To compare with llama.cpp, put llama-server on PATH", file=sys.stderr)
-    return bool(found)
+def install_exporter() -> Path:
+    """Returns an interpreter that has OpenVINO's exporter, and borrows nothing."""
+    folder = cache_entry(EXPORTER_PACKAGES, sys.version)
+    python, marker = folder / "bin" / "python", folder / "installed"
+    if not marker.exists():
+        say(f"Installing OpenVINO's exporter in {folder}; it takes about 5 GB")
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        _pip(python, "install", "--no-compile", *EXPORTER_PACKAGES)
+        _pip(python, "uninstall", "--yes", "openvino-telemetry")  # Nothing has imported it yet.
+        marker.touch()
+    return python
+
+
+def _pip(python: Path, *arguments: str) -> None:
+    command = [str(python), "-I", "-m", "pip", "--quiet", *arguments]
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        raise SetupError("the peers could not be installed; pip's reason is above")

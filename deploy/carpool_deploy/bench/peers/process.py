@@ -1,55 +1,90 @@
-"""A peer as the benchmark sees it: started when needed, and stopped if it takes too long."""
+"""Starts the peers, each in a process of its own."""
 
 import json
 import math
-import select
 import signal
 import subprocess
-from dataclasses import dataclass
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from carpool.errors import SetupError
 from carpool.platform.child_processes import die_with_parent
+from carpool_deploy.bench.peers import environment, exporter
+from carpool_deploy.bench.peers.driver import Options
 from carpool_deploy.bench.workloads import Item
 
 
-@dataclass
-class Peer:
-    python: Path
-    folder: Path
+class Entry(NamedTuple):
+    """One engine at one precision."""
+
     engine: str
     precision: str
-    _process: subprocess.Popen[str] | None = None
 
     @property
     def name(self) -> str:
         return f"{self.engine} {self.precision}"
 
-    def generate(self, items: list[Item], seconds: float = math.inf) -> list[list[int]]:
-        process = self._process = self._process or self._start()
-        assert process.stdin and process.stdout
-        print(json.dumps(items), file=process.stdin, flush=True)
-        if not select.select([process.stdout], [], [], min(seconds, 3600))[0]:
-            self.stop()
-            raise TimeoutError
-        if not (line := process.stdout.readline()):
-            process.wait()  # For the rest of its traceback
-            raise SetupError(f"{self.name} has failed; its reason is above")
-        answers: list[list[int]] = json.loads(line)
-        return answers
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision not in ("f16", "float32")
 
-    def stop(self) -> None:
-        if self._process:
-            with self._process:
-                self._process.kill()
-            self._process = None
+    @property
+    def needs_export(self) -> bool:
+        """OpenVINO also reads a q8_0 GGUF file, but is quicker on its own format."""
+        return self.engine == "openvino" and self.precision != "q8_0"
 
-    def _start(self) -> subprocess.Popen[str]:
-        module = "carpool_deploy.bench.peers.engines"
-        return subprocess.Popen(
-            [self.python, "-m", module, self.folder, self.engine, self.precision],
+
+class Peer:
+    """The benchmark's handle on a worker process. Its methods call those of the `Driver` there."""
+
+    def __init__(self, python: Path, folder: str, entry: Entry) -> None:
+        self.entry = entry
+        self._process = subprocess.Popen(
+            [python, "-m", "carpool_deploy.bench.peers.worker", folder, *entry],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             preexec_fn=die_with_parent(signal.SIGKILL),
         )
+
+    def tune(self, items: list[Item]) -> Options:
+        return dict(self._call(method="tune", items=items))
+
+    def prepare(self, items: list[Item], options: Options) -> None:
+        self._call(method="prepare", items=items, options=options)
+
+    def generate(self, items: list[Item], seconds: float = math.inf) -> list[list[int]]:
+        answers = self._call(method="generate", items=items, seconds=seconds)
+        if answers is None:
+            raise TimeoutError
+        return list(answers)
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+    def _call(self, **request: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):  # A worker that has died is reported below.
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self._process.wait()  # It may still be printing its traceback.
+            raise SetupError(f"{self.entry.name} has failed; its reason is above")
+        return json.loads(line)
+
+
+@contextmanager
+def start_peers(checkpoint: str, entries: Sequence[Entry]) -> Iterator[list[Peer]]:
+    engines = sorted({entry.engine for entry in entries})
+    python = environment.install(engines)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        convert = [str(python), "-m", "carpool_deploy.bench.peers.convert", checkpoint, folder]
+        if subprocess.run([*convert, *engines], stdout=sys.stderr).returncode:
+            raise SetupError("the model could not be converted for the peers; the reason is above")
+        if any(entry.needs_export for entry in entries):
+            Path(folder, "openvino").symlink_to(exporter.exported(checkpoint))
+        yield [stack.enter_context(closing(Peer(python, folder, entry))) for entry in entries]
