@@ -55,9 +55,8 @@ def quality(overrides: dict[str, object]) -> Figures:
 
 
 def _scorer(checkpoint: Checkpoint, settings: Settings) -> Any:
-    runner: Any = load_runner(
-        checkpoint, replace(settings, tensor_parallel_degree=1), _PASSAGE_TOKENS
-    )
+    one_rank = replace(settings, tensor_parallel_degree=1)
+    runner: Any = load_runner(checkpoint, one_rank, _PASSAGE_TOKENS)[0]
     if not runner.info.packed:
         raise SetupError("--quality needs a model that runs packed")
     blocks = list(range(blocks_for(_PASSAGE_TOKENS)))
