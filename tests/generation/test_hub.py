@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from transformers import tokenization_utils_base
 
 from carpool.errors import SetupError
 from carpool.generation.profile import ModelProfile
@@ -50,6 +51,8 @@ def refused(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # transformers lists extra templates through a client that keeps its first address.
+        monkeypatch.setattr(tokenization_utils_base, "list_repo_templates", lambda *_, **__: [])
         yield names
         server.shutdown()
 

@@ -83,7 +83,7 @@ def test_a_masked_model_whose_tied_embedding_is_adapted(tmp_path):
         (
             "image-classification",
             "ViTForImageClassification",
-            {"num_labels": 6},
+            {"num_labels": 6, "ignore_mismatched_sizes": True},
             ["classifier"],
             {},
         ),
@@ -95,7 +95,7 @@ def test_a_vision_model(tmp_path, task, class_name, loading, heads, options):
     if task == "object-detection":
         base = tiny_encoders.save_detector(tmp_path / "base")
     else:
-        base = tiny_encoders.save_vit(tmp_path / "base", "ViTModel")
+        base = tiny_encoders.save_vit(tmp_path / "base", class_name)
     folder, image = tmp_path / "adapter", picture()
     lora = {"target_modules": r".*(value|v_proj)", "modules_to_save": heads}
     tuned = adapt(base, class_name, folder, loading, **lora)

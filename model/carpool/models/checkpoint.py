@@ -72,8 +72,10 @@ class Checkpoint:
     @classmethod
     def find(cls, settings: Settings, only_json: bool = False) -> "Checkpoint":
         found = cls(locate(settings.model_id, only_json), settings)
+        has_config = found.find_file("config.json", trust_cache=True) is not None
         adapter = found.read_json(ADAPTER_CONFIG, trust_cache=True)
-        if not adapter or found._is_whole_model():
+        # An adapter may be saved with a config.json, for its labels, but not with full weights.
+        if not adapter or (has_config and found._has_full_weights()):
             return found
         if adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path"):
             raise SetupError(
@@ -171,10 +173,7 @@ class Checkpoint:
             )
         model.unloaded_weights = missing
 
-    def _is_whole_model(self) -> bool:
-        """An adapter may be saved with a config.json, for its labels, but not with full weights."""
-        if not self.find_file("config.json", trust_cache=True):
-            return False
+    def _has_full_weights(self) -> bool:
         return any(self.find_file(name, trust_cache=True) for name in _MODEL_WEIGHTS)
 
     def _base_config(self) -> Any:

@@ -36,5 +36,6 @@ def download(repo: str, name: str, revision: str | None, trust_cache: bool) -> P
             return None
         reason = first_line(cause if isinstance(cause, Exception) else error)
         raise SetupError(
-            f"cannot download {name} of {repo}, and it is not in the cache: {reason}"
+            f"cannot download {name} of {repo}, and it is not in the cache ({reason}). Check "
+            "model_id and the connection, and set HF_TOKEN for a gated model."
         ) from error
