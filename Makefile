@@ -9,10 +9,17 @@ LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py c
 # Without cached bytecode, every server that a test starts takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test test-all test-lmi soak lint setup lock docs gpu-check
+.PHONY: demo demo-djl djl serve test test-all test-lmi soak lint setup lock docs gpu-check
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
+
+# A full djl-serving comes first on PATH. Without one, DJL's engine runs behind deploy/djl.
+demo-djl: djl .venv/.base
+	PATH="$$PATH:$(CURDIR)/deploy/djl/bin" $(BIN)/python -m carpool_deploy.demo --djl rolling $(ARGS)
+
+djl:
+	@command -v djl-serving >/dev/null || deploy/djl/fetch
 
 serve: .venv/.base
 	$(BIN)/carpool serve $(ARGS)

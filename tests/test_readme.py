@@ -6,6 +6,7 @@ CI itself runs `make test` from a fresh clone, and test_packaging.py covers `pip
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 from support.names import ROOT, SMOL, S
 from support.oracle import oracle
-from support.servers import Server, free_port, path_with_djl
+from support.servers import Server, engine_jars, free_port, path_with_djl
 
 README = (ROOT / "README.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", README, re.DOTALL)
@@ -36,7 +37,7 @@ def env(tiny):
 
 
 def command(start, env):
-    (found,) = [line for line in COMMANDS if line.startswith(start)]
+    (found,) = [line for line in COMMANDS if f"{line} ".startswith(f"{start} ")]
     return re.sub(r"--model \S+", f"--model {env['OPTION_MODEL_ID']}", found)
 
 
@@ -48,10 +49,46 @@ def test_no_command_is_left_out():
     assert [line for line in COMMANDS if not line.startswith(COVERED)] == []
 
 
+def summary_of_demo(line, env):
+    """The demo runs on its own defaults, and prints its summary apart from the server's log."""
+    env = {name: value for name, value in env.items() if name != "OPTION_DTYPE"}
+    summary = shell(line, env)
+    assert re.search(r"runs packed on .* with .*native_kernels", summary)
+    assert "passes of 9" in summary
+    assert "and the same answers" in summary
+    return summary
+
+
 def test_make_demo(env):
-    output = shell(command("make demo", env) + " 2>&1", env | {"OPTION_MODEL_ID": SMOL})
-    for evidence in ("runs packed", "passes of 9", "and the same answers"):
-        assert evidence in output
+    summary = summary_of_demo(command("make demo", env), env | {"OPTION_MODEL_ID": SMOL})
+    assert "handle()" not in summary
+
+
+def test_make_demo_djl(env):
+    engine_jars()  # Without Java or Maven, this skips the test on a laptop.
+    own = {"OPTION_MODEL_ID": SMOL, "PATH": os.environ["PATH"]}
+    summary = summary_of_demo("make demo-djl", env | own)
+    assert re.search(r"-> DJL, in Java \(process \d+\)\n  -> handle\(\) of model/model.py", summary)
+
+
+@pytest.mark.parametrize(
+    ("java_modules", "missing"),
+    [
+        (None, "a JDK"),
+        ("java.base@21.0.1", "a JDK"),
+        ("jdk.compiler@11.0.2", "a JDK"),
+        ("jdk.compiler@21.0.1", "Maven"),
+    ],
+)
+def test_make_demo_djl_names_what_is_missing(tmp_path, java_modules, missing):
+    if java_modules:
+        (tmp_path / "java").write_text(f"#!/bin/sh\necho {java_modules}\n")
+        (tmp_path / "java").chmod(0o755)
+    make = [shutil.which("make"), "--silent", "demo-djl"]
+    result = subprocess.run(make, env={"PATH": tmp_path}, cwd=ROOT, capture_output=True, text=True)
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("make:")]
+    assert (result.returncode, result.stdout) == (2, "")
+    assert line.startswith(f"DJL's engine needs {missing}")
 
 
 @pytest.mark.parametrize(

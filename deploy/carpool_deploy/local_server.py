@@ -6,21 +6,24 @@ import subprocess
 import sys
 import time
 import urllib.request
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from carpool.errors import SetupError
 from carpool_deploy.api_key import key_headers
 
 
 class LocalServer:
-    """Takes the command's arguments, finds a free port, and returns once the model has loaded."""
+    """A `carpool serve` on a free port, which is ready once it has been made.
 
-    def __init__(self, *arguments: str) -> None:
+    It takes the command's arguments. Its log goes to `output`, a file or a descriptor, if given.
+    """
+
+    def __init__(self, *arguments: str, output: int | IO[Any] | None = None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, "-m", "carpool_deploy", "serve", f"--port={port}", *arguments]
-        self._process = subprocess.Popen(command)
+        self._process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
             while not self._is_up():
                 if self._process.poll() is not None:

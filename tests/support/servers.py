@@ -30,6 +30,7 @@ from support.needs import require
 
 HOSTS = ("embedded", "djl-rolling", "djl-dynamic")
 CARPOOL = (sys.executable, "-m", "carpool_deploy")
+DJL_FRONT = ROOT / "deploy" / "djl"
 # Long enough that requests sent at once share a dynamic batch on a busy machine.
 BATCH_DELAY_MS = 300
 
@@ -37,9 +38,8 @@ BATCH_DELAY_MS = 300
 @cache
 def engine_jars():
     require(shutil.which("java") and shutil.which("mvn"), "Java 17 and Maven")
-    fetch = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=target/lib"]
-    subprocess.run(fetch, cwd=ROOT / "tests" / "djl", check=True)
-    return ROOT / "tests" / "djl" / "target" / "lib"
+    subprocess.run([DJL_FRONT / "fetch"], check=True)
+    return DJL_FRONT / "target" / "lib"
 
 
 def path_with_djl():

@@ -1,8 +1,8 @@
-<!-- DJL's real Python engine, for testing where the full djl-serving is not installed. -->
+<!-- DJL's real Python engine, for where the full djl-serving is not installed. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>carpool</groupId>
-  <artifactId>djl-engine-for-tests</artifactId>
+  <artifactId>djl-engine</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
   <dependencies>

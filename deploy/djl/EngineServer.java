@@ -24,6 +24,8 @@ import java.util.concurrent.TimeUnit;
 /**
  * A queue and an HTTP port around DJL's Python engine, started as
  * {@code djl-serving -f config.properties -m model=file:///bundle}.
+ *
+ * <p>It serves the demo and the tests. It has one worker, and none of DJL Serving's limits.
  */
 public class EngineServer {
     record Job(Input input, CompletableFuture<Output> output) {}
