@@ -5,11 +5,21 @@ LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
 PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
 	tests/tasks/test_batches.py
+LOWEST_TESTS := tests/bulk/test_files.py tests/shipping/test_client.py \
+	tests/test_cli.py::test_a_mistake_is_one_line_with_the_fix \
+	$(addprefix tests/released/test_releases.py::test_,routes_replies_and_metrics the_client \
+		the_keywords_of_deploy an_edited_bundle_serves_under_djl an_interrupted_run_resumes) \
+	tests/shipping/test_deploy.py::test_deploy_again_status_and_delete \
+	'tests/generation/test_checkpoints.py::test_a_lora_adapter_is_merged[1]' \
+	$(addprefix tests/tasks/test_media_tasks.py::test_,every_way_to_send_a_picture \
+		speech_recognition)
+LOWEST_PYTEST := PYTHONPATH=$(CURDIR)/.venv-lmi/carpool .venv-lmi/bin/pytest
 
 # Without cached bytecode, every server that a test starts takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-djl djl serve test test-all test-lmi soak lint setup lock docs gpu-check
+.PHONY: demo demo-djl djl serve test test-all test-lmi test-lowest soak lint setup lock docs gpu-check
+.PHONY: .venv-lmi/carpool
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
@@ -30,15 +40,13 @@ test: .venv/.all
 test-all: .venv/.all
 	$(BIN)/pytest $(PARALLEL) --slow $(ARGS)
 
-# The engine again, on the torch and transformers of the LMI image. As there, Carpool is not
-# installed; the rehearsal of a deployment in `make test` uses this environment too.
-test-lmi: $(BIN)/uv
-	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
-	$(INSTALL) --python .venv-lmi/bin/python --requirements pyproject.toml \
-		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' \
-		hypothesis jsonschema pytest pytest-timeout pytest-xdist requests
-	PYTHONPATH=$(CURDIR)/model:$(CURDIR)/deploy \
-		.venv-lmi/bin/pytest $(PARALLEL) $(LMI_TESTS)
+# The engine again, on the torch and transformers of the LMI image.
+test-lmi: .venv-lmi/carpool
+	$(LOWEST_PYTEST) $(PARALLEL) $(LMI_TESTS) $(ARGS)
+
+# That, and a little of whatever uses another dependency, so that a floor that is too low fails.
+test-lowest: .venv-lmi/carpool
+	$(LOWEST_PYTEST) $(PARALLEL) $(LMI_TESTS) $(LOWEST_TESTS) $(ARGS)
 
 soak: .venv/.all
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
@@ -74,3 +82,19 @@ $(BIN)/uv:
 .venv/.all: pyproject.toml requirements.lock | $(BIN)/uv
 	$(LOCKED) --editable . --requirements pyproject.toml --all-extras
 	@touch $@ .venv/.base
+
+# The lowest versions that pyproject.toml allows, which must include the LMI image's. As there,
+# Carpool is not installed; the rehearsal of a deployment in `make test` uses this environment too.
+.venv-lmi/.lowest: pyproject.toml Makefile | $(BIN)/uv
+	test -d .venv-lmi || $(BIN)/uv venv --quiet --python $(BIN)/python .venv-lmi
+	$(BIN)/uv pip compile --quiet --python .venv-lmi/bin/python --resolution lowest-direct \
+		--extra parquet --extra ray --no-annotate pyproject.toml > .venv-lmi/lowest.txt
+	$(INSTALL) --python .venv-lmi/bin/python --requirements .venv-lmi/lowest.txt \
+		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' sentence-transformers \
+		hypothesis jsonschema 'moto[s3]' pytest pytest-timeout pytest-xdist requests
+	@touch $@
+
+# The working tree as a user would install it, in a folder that only PYTHONPATH brings in.
+.venv-lmi/carpool: .venv-lmi/.lowest
+	rm -rf $@
+	$(INSTALL) --python .venv-lmi/bin/python --no-deps --reinstall --target $@ .
