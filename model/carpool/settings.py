@@ -29,7 +29,7 @@ def _setting(default: Any, description: str, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Plain data, so that a runner needs no pydantic. `resolve` is what validates it."""
+    """The settings, as plain data so that a runner needs no pydantic. `resolve` checks them."""
 
     model_id: str = _setting(
         DEFAULT_MODEL,
@@ -49,11 +49,11 @@ class Settings:
     device: str = _setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto",
-        "`auto` is bfloat16 on a GPU (float16 on a T4), and float32 on a CPU, where generation "
-        "may use [16-bit products](performance.md#precision). `fp32`, `bf16` and `fp16` work too.",
+        "The [precision](models.md#precision): `auto`, `float32`, `bfloat16` or `float16`. `fp32`, "
+        "`bf16` and `fp16` work too.",
     )
     quantize: Literal["int8"] | None = _setting(
-        None, "`int8` rounds linear weights to [8 bits](performance.md#precision) at load."
+        None, "`int8` rounds linear weights to [8 bits](models.md#precision) at load."
     )
     threads: int | None = _setting(
         None, "CPU threads, over all ranks. Unset: one per core.", ge=1, le=4096
@@ -127,7 +127,7 @@ class Settings:
         "for tokens whose output is not read.",
     )
     speculation: bool = _setting(
-        True, "In small batches, check guesses copied from earlier in the text, while that pays."
+        True, "In small batches, check draft tokens copied from earlier in the text, if that pays."
     )
     native_kernels: bool = _setting(
         True, "CPU: use Carpool's own C++ kernels. They need g++, and AVX2 or AVX-512."
