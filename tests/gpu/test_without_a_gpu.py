@@ -34,7 +34,7 @@ def python(*arguments, **env):
 def test_kernels_and_graphs_in_the_interpreter_with_only_torch_transformers_and_triton():
     code = (
         f"import sys, unittest; sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}));"
-        "import gpu.check, gpu.cuda_checks, carpool.machine as machine;"
+        "import gpu.check, gpu.cuda_checks, carpool.platform.resources as machine;"
         # Only a CPU's memory is measured with psutil.
         "machine.free_memory = lambda: 2**30; machine.resident_memory = lambda run: (0, 0);"
         "unittest.main('gpu.portable_checks')"

@@ -134,7 +134,7 @@ def test_json_bodies_and_streams(work_of, monkeypatch, case):
 
 @pytest.mark.parametrize(
     ("unit", "count", "error"),
-    [(b"[", 4_000_000, BadRequest), (b'{"":{}},', 600_000, TooBig), (b"1,", 4_000_001, TooBig)],
+    [(b"[", 4_000_000, BadRequest), (b'{"":{}},', 1_400_000, TooBig), (b"1,", 4_000_001, TooBig)],
 )
 def test_json_limits_apply_before_the_memory_is_spent(unit, count, error):
     body = b"[" + unit * count

@@ -21,8 +21,9 @@ from carpool_deploy.server.routes import build_app
 
 log = logging.getLogger(__name__)
 
-# SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30 s. A person wants it sooner.
-_DRAIN_SECONDS = {signal.SIGTERM: 25, signal.SIGHUP: 1, signal.SIGINT: 1}
+# SageMaker and Kubernetes follow SIGTERM with SIGKILL after 30 s. Hanging up and closing take a
+# moment after the drain, and all is over within 25 s. A person at a terminal wants it sooner.
+_DRAIN_SECONDS = {signal.SIGTERM: 23, signal.SIGHUP: 1, signal.SIGINT: 1}
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 

@@ -12,12 +12,11 @@ from carpool.errors import BadRequest, TooBig
 from carpool.jobs.encoding import charset_of, decode_text
 
 _MAX_DEPTH = 64
-# A parsed value takes up to twenty times the memory of its text, and a container far more.
+# A parsed value takes twenty times the memory of its text, or more.
 _MAX_VALUES = 4_000_000
-_MAX_CONTAINERS_AND_KEYS = 1_000_000
 
 _PIECE_BYTES = 256 * 1024
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -41,29 +40,22 @@ def parse_json(body: bytes, charset: str | None) -> object:
 
 
 def _check_limits(utf8: bytes) -> None:
-    depth = num_values = num_containers_and_keys = 0
+    depth = num_values = 0
     for marks in _punctuation(utf8):
-        changes = map(_DEPTH_CHANGE.__getitem__, marks.translate(None, b",:"))
+        changes = map(_DEPTH_CHANGE.__getitem__, marks.translate(None, b","))
         depths = list(accumulate(changes, initial=depth))
         if max(depths) > _MAX_DEPTH:
             raise BadRequest(f"the body is nested more than {_MAX_DEPTH} levels deep")
-        num_opened = marks.count(b"[") + marks.count(b"{")
-        num_values += num_opened + marks.count(b",")
-        num_containers_and_keys += num_opened + marks.count(b":")
+        num_values += marks.count(b"[") + marks.count(b"{") + marks.count(b",")
         if num_values > _MAX_VALUES:
             raise TooBig(f"the body has over {_MAX_VALUES} commas and brackets; send it in parts")
-        if num_containers_and_keys > _MAX_CONTAINERS_AND_KEYS:
-            raise TooBig(
-                f"the body has over {_MAX_CONTAINERS_AND_KEYS} lists, objects and keys; "
-                "send it in parts"
-            )
         depth = depths[-1]
         if depth < 0:  # The parser will stop at the bracket that closes nothing.
             return
 
 
 def _punctuation(utf8: bytes) -> Iterator[bytes]:
-    """The brackets, commas and colons outside strings, in pieces so that other threads can run."""
+    """The brackets and commas outside strings, in pieces so that other threads can run."""
     unfinished_escape, num_quotes = b"", 0
     for start in range(0, len(utf8), _PIECE_BYTES):
         piece = unfinished_escape + utf8[start : start + _PIECE_BYTES]

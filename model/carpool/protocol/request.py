@@ -139,7 +139,7 @@ class Request:
             whole, hooks = dialect.whole(jobs), self._context.hooks
             if hooks.has_postprocess:
                 return Reply(hooks.postprocess(whole, self._body_for_hook))
-            return Reply(_to_json_in_pieces(whole) if len(jobs) > 1 else to_json(whole))
+            return Reply(_to_json_in_pieces(whole) if _is_large(jobs) else to_json(whole))
 
         self._rendered = self._guarded(whole_reply)
 
@@ -210,7 +210,7 @@ def _is_large(jobs: Sequence[Job]) -> bool:
 
 
 def _to_json_in_pieces(whole: object) -> str:
-    """Encodes each input's result apart, as one call would hold the GIL from start to end."""
+    """Encodes each answer apart, as one call would hold the GIL from start to end."""
     if isinstance(whole, list):
         return f"[{', '.join(map(to_json, whole))}]"
     if isinstance(whole, dict):
