@@ -90,7 +90,7 @@ $(BIN)/uv:
 	$(BIN)/uv pip compile --quiet --python .venv-lmi/bin/python --resolution lowest-direct \
 		--extra parquet --extra ray --no-annotate pyproject.toml > .venv-lmi/lowest.txt
 	$(INSTALL) --python .venv-lmi/bin/python --requirements .venv-lmi/lowest.txt \
-		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' sentence-transformers \
+		'torch==2.11.*' 'transformers==5.9.*' 'llguidance==1.3.*' \
 		hypothesis jsonschema 'moto[s3]' pytest pytest-timeout pytest-xdist requests
 	@touch $@
 

@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import subprocess
+from importlib.metadata import version
 
 import pytest
 
@@ -74,3 +75,8 @@ def test_bench_beside_transformers(tiny):
     single = json.loads(result.stdout)["workloads"]["single"]
     assert single["vs_padded"] == pytest.approx(single["carpool"] / single["padded"])
     assert single["vs_continuous"] == pytest.approx(single["carpool"] / single["continuous"])
+
+
+def test_the_version_is_the_installed_one():
+    printed = carpool("--version", check=True).stdout
+    assert printed.decode() == f"carpool {version('carpool')}\n"

@@ -6,17 +6,17 @@ Run it when the release is made: it borrows this tree's `conftest.py` and `suppo
 """
 
 import os
+import runpy
 import shutil
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 
 
 def main(checkout, scratch):
-    version = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["version"]
+    version = runpy.run_path(checkout / "deploy/carpool_deploy/__init__.py")["__version__"]
     release = HERE / version
     if release.exists():
         sys.exit(f"{version} is already recorded")

@@ -3,14 +3,19 @@
 import json
 import math
 import subprocess
+import threading
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
 
 import carpool
+from carpool.jobs.job import Job
+from carpool.layers.int8_linear import Int8Linear
 from carpool.scheduler.shapes import Shape
 from carpool.settings import Settings
+from carpool.tasks import engine
+from carpool.tasks.decoder_pool import DecoderPool
 from carpool_deploy.compiling import write_folder
 from support import tiny_models
 from support.in_process import answers, ask, finish, load_service, replies, submit
@@ -84,6 +89,59 @@ def test_a_row_that_raises_or_gives_nan_fails_alone(folder, alone):
         service, ask(["text number <unk>", "text number <s>", *TEXTS])
     )
     assert (raises["code"], nan["code"], rest) == (500, 500, alone(TEXTS))
+
+
+def test_after_a_sticky_cuda_error_the_service_says_that_it_is_broken(folder, monkeypatch):
+    def illegal_access(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    service = load_service(folder)
+    service.engine.executor.on_gpu = True
+    sabotage(service, illegal_access)
+    monkeypatch.setattr(torch.cuda, "synchronize", illegal_access)
+    assert [reply.status for reply in replies(service, ask("a"), ask(TEXTS))] == [503, 503]
+    assert service.fault.is_final
+
+
+def test_quantize_is_honoured_or_the_load_fails(folder, monkeypatch):
+    real = Int8Linear.forward
+    monkeypatch.setattr(Int8Linear, "forward", lambda *arguments: real(*arguments) * 1.1)
+    with pytest.raises(carpool.SetupError, match="quantize cannot be honoured"):
+        carpool.load(folder, quantize="int8", native_kernels=False)
+
+
+def test_a_result_that_is_slow_to_make_holds_up_no_other(folder, alone, monkeypatch):
+    real, release = engine._finish, threading.Event()
+
+    def finish_slowly(encoded, outputs):
+        if encoded.items[0].length > 100:
+            release.wait()
+        return real(encoded, outputs)
+
+    monkeypatch.setattr(engine, "_QUICK_FINISH_TOKENS", 100)
+    monkeypatch.setattr(engine, "_finish", finish_slowly)
+    service = load_service(folder)
+    (slow,) = submit(service, ask("x" * 200)).jobs
+    service.step()
+    (quick,) = submit(service, ask("quick")).jobs
+    service.step()
+    were_done = slow.done, quick.done
+    release.set()
+    finish(service)
+    assert were_done == (False, True)
+    assert [slow.result, quick.result] == alone(["x" * 200, "quick"])
+
+
+def test_one_requests_slow_files_leave_a_decoding_thread_for_another():
+    pool, release = DecoderPool(max_ahead=8), threading.Event()
+    for _ in range(20):
+        pool.add(Job(None, None, request_id=1), release.wait)
+    assert not pool.collect(wanted=4, served=())
+    pool.add(newcomer := Job(None, None, request_id=2), lambda: "decoded")
+    collected = next(filter(None, (pool.collect(4, served=()) for _ in range(500))), None)
+    release.set()
+    pool.close()
+    assert collected == {newcomer: "decoded"}
 
 
 def test_a_model_that_padding_would_change_gets_none(tmp_path, caplog):

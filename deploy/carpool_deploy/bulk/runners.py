@@ -29,6 +29,7 @@ _SHAPING_ANSWERS = (
     "max_model_len",
     "default_max_new_tokens",
 )
+_MODULES_FILE = "modules.json"  # Some sentence-transformers models have no config.json.
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pt2", "config.json", "tokenizer.json")
 
 
@@ -51,7 +52,8 @@ class InProcess:
     def identity(self) -> object:
         imports.preload()
         checkpoint = Checkpoint.find(self.settings)
-        checkpoint.config()  # A mistake in the name should not read as a changed model.
+        if not checkpoint.find_file(_MODULES_FILE, trust_cache=True):
+            checkpoint.config()  # A mistake in the name should not read as a changed model.
         return {
             "files": [_files(part) for part in (checkpoint, checkpoint.adapter) if part],
             "reply_format": self.settings.inputs_format,
@@ -109,7 +111,8 @@ def unless_outage(result: Any) -> Any:
 def _files(checkpoint: Checkpoint) -> str:
     folder = Path(checkpoint.location)
     if not folder.is_dir():  # The hub's cache names a snapshot by its commit.
-        config = checkpoint.find_file("config.json") or checkpoint.file("adapter_config.json")
+        config = checkpoint.find_file("config.json") or checkpoint.find_file("adapter_config.json")
+        config = config or checkpoint.file(_MODULES_FILE)
         return f"{checkpoint.location}@{config.parent.name}"
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.iterdir() if path.name.endswith(_MODEL_SUFFIXES)):

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from carpool.errors import CarpoolError
+from carpool_deploy import __version__
 from carpool_deploy.cli.bench import bench
 from carpool_deploy.cli.bundle import bundle
 from carpool_deploy.cli.compile import compile_shapes
@@ -29,9 +30,7 @@ from carpool_deploy.terminal import say
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        from importlib.metadata import version
-
-        print(f"carpool {version('carpool')}")
+        print(f"carpool {__version__}")
         raise typer.Exit
 
 

@@ -1,7 +1,6 @@
 """The local port's application, which is the same in front of either backend."""
 
 import time
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
 from carpool.protocol.wire import Reply
+from carpool_deploy import __version__
 from carpool_deploy.server import schemas
 from carpool_deploy.server.async_calls import AsyncCalls
 from carpool_deploy.server.gate import AdmissionGate
@@ -34,7 +34,7 @@ _KEY = HTTPBearer(scheme_name="key", description="Needed if the server has one",
 def build_app(gate: AdmissionGate, async_bucket: str | None = None) -> FastAPI:
     app = FastAPI(
         title="Carpool",
-        version=version("carpool"),
+        version=__version__,
         docs_url=None,  # FastAPI's two pages load their scripts from a CDN.
         redoc_url=None,
         dependencies=[Security(_KEY)],

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -12,6 +13,8 @@ from typing import Protocol
 from carpool.errors import BadRequest, CarpoolError
 from carpool.jobs.encoding import to_json
 from carpool.jobs.job import Job
+from carpool.platform.collector import collector_paused
+from carpool.platform.units import MIB
 from carpool.protocol import routing
 from carpool.protocol.dialects.base import Dialect
 from carpool.protocol.dialects.openai import OpenAiDialect
@@ -88,7 +91,9 @@ class Request:
         if not raw:
             return
         try:
-            dialect = self._read(raw)
+            # A large body can be millions of lists, and each walk over them holds the GIL.
+            with collector_paused() if len(raw.body) > MIB else nullcontext():
+                dialect = self._read(raw)
         except Exception as error:
             self._error = self._own_fault(error)
             return

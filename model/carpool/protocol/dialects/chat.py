@@ -86,7 +86,7 @@ class ChatDialect(OpenAiDialect):
         if fields.top_logprobs and not fields.logprobs:
             raise BadRequest("top_logprobs needs logprobs to be true")
         tools, forced = callable_tools(fields.tools, fields.tool_choice)
-        grammar = fields.grammar()
+        grammar = fields.response_grammar()
         if forced and grammar:
             raise BadRequest("give only one of response_format and a forced tool_choice")
         parameters = read_parameters(

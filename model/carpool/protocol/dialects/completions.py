@@ -36,7 +36,7 @@ class CompletionsDialect(OpenAiDialect):
             if fields.logprobs is not None:
                 raise BadRequest("echo with logprobs is not supported: prompts are not scored")
             rest["return_full_text"] = True
-        parameters = read_parameters(rest, fields.grammar(), fields.logprobs)
+        parameters = read_parameters(rest, fields.response_grammar(), fields.logprobs)
         if fields.prompt == []:
             raise BadRequest("prompt is an empty list; send at least one prompt")
         is_list = isinstance(fields.prompt, list) and not isinstance(fields.prompt[0], int)

@@ -52,7 +52,7 @@ class OpenAiBody(Fields):
         rest = {name: value for name, value in body.items() if name not in own}
         return {name: value for name, value in body.items() if name in own}, rest
 
-    def grammar(self) -> dict[str, object] | None:
+    def response_grammar(self) -> dict[str, object] | None:
         match self.response_format:
             case None | {"type": "text"}:
                 return None
