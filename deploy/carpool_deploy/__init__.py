@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from carpool_deploy.sagemaker.status import status
 
 __all__ = ["Client", "LocalServer", "delete", "deploy", "logs", "status"]
-__version__ = "0.1.0"
 
 _HOMES = {
     "Client": "client.client",

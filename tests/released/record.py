@@ -16,7 +16,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def main(checkout, scratch):
-    version = runpy.run_path(checkout / "deploy/carpool_deploy/__init__.py")["__version__"]
+    version = runpy.run_path(checkout / "deploy/carpool_deploy/version.py")["__version__"]
     release = HERE / version
     if release.exists():
         sys.exit(f"{version} is already recorded")

@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from carpool.errors import CarpoolError
-from carpool_deploy import __version__
 from carpool_deploy.cli.bench import bench
 from carpool_deploy.cli.bundle import bundle
 from carpool_deploy.cli.compile import compile_shapes
@@ -26,6 +25,7 @@ from carpool_deploy.cli.status import status
 from carpool_deploy.cli.transform import transform
 from carpool_deploy.cli.tune import tune
 from carpool_deploy.terminal import say
+from carpool_deploy.version import __version__
 
 
 def _print_version(is_wanted: bool) -> None:

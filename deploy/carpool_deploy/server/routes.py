@@ -12,11 +12,11 @@ from starlette.exceptions import HTTPException
 
 from carpool.errors import BadRequest, CarpoolError, Unavailable
 from carpool.protocol.wire import Reply
-from carpool_deploy import __version__
 from carpool_deploy.server import schemas
 from carpool_deploy.server.async_calls import AsyncCalls
 from carpool_deploy.server.gate import AdmissionGate
 from carpool_deploy.server.inference import InferenceRoutes
+from carpool_deploy.version import __version__
 
 _PLAYGROUND = Path(__file__).with_name("playground.html")
 _PLAYGROUND_POLICY = (
