@@ -14,7 +14,7 @@ from carpool.jobs.job import Job
 from carpool.layers.int8_linear import Int8Linear
 from carpool.scheduler.shapes import Shape
 from carpool.settings import Settings
-from carpool.tasks import engine
+from carpool.tasks import finisher
 from carpool.tasks.decoder_pool import DecoderPool
 from carpool_deploy.compiling import write_folder
 from support import tiny_models
@@ -111,15 +111,15 @@ def test_quantize_is_honoured_or_the_load_fails(folder, monkeypatch):
 
 
 def test_a_result_that_is_slow_to_make_holds_up_no_other(folder, alone, monkeypatch):
-    real, release = engine._finish, threading.Event()
+    real, release = finisher._finish, threading.Event()
 
     def finish_slowly(encoded, outputs):
         if encoded.items[0].length > 100:
             release.wait()
         return real(encoded, outputs)
 
-    monkeypatch.setattr(engine, "_QUICK_FINISH_TOKENS", 100)
-    monkeypatch.setattr(engine, "_finish", finish_slowly)
+    monkeypatch.setattr(finisher, "_QUICK_TOKENS", 100)
+    monkeypatch.setattr(finisher, "_finish", finish_slowly)
     service = load_service(folder)
     (slow,) = submit(service, ask("x" * 200)).jobs
     service.step()

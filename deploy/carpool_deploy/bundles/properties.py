@@ -14,7 +14,7 @@ OPTION = "option."
 ENTRY_POINT = "model.model"
 MODES = ("rolling", "dynamic")
 UNPREFIXED = ("batch_size", "max_batch_delay")
-PATIENCE_SECONDS = 3600
+LONG_TIMEOUT_SECONDS = 3600
 MOST_PER_CALL = 999  # Java numbers the requests of a call with three digits.
 
 _DYNAMIC_BATCH_SIZE = 8
@@ -59,7 +59,7 @@ def djl_properties(own: Mapping[str, str], settings: Settings, mode: str | None)
     # Left unset, Java would make it the number of GPUs.
     values["tensor_parallel_degree"] = settings.tensor_parallel_degree
     properties = {"minWorkers": "1", "maxWorkers": "1"}
-    properties[f"{OPTION}model_loading_timeout"] = str(PATIENCE_SECONDS)
+    properties[f"{OPTION}model_loading_timeout"] = str(LONG_TIMEOUT_SECONDS)
     properties |= {key: own[key] for key in own if key.removeprefix(OPTION) not in NAMES}
     properties |= {"engine": "Python", f"{OPTION}entryPoint": ENTRY_POINT}
     return properties | {key_of(name): value_of(value) for name, value in values.items()}

@@ -14,7 +14,7 @@ from carpool_deploy.aws.dry_run import DryRun
 from carpool_deploy.aws.names import name_prefix
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.bundles.contents import Contents, gather, task_of
-from carpool_deploy.bundles.properties import PATIENCE_SECONDS, jvm_pool_flag
+from carpool_deploy.bundles.properties import LONG_TIMEOUT_SECONDS, jvm_pool_flag
 from carpool_deploy.planning.fit import choose_degree, has_gpus
 from carpool_deploy.sagemaker.deployment import VARIANT, Deployment
 from carpool_deploy.sagemaker.storage import Storage
@@ -73,8 +73,8 @@ def plan_config(asked: Deployment, model: ModelPlan) -> Json:
         "ModelName": model.request["ModelName"],
         "InstanceType": asked.instance_type,
         "InitialInstanceCount": min(max(asked.instances, fewest), most),
-        "ModelDataDownloadTimeoutInSeconds": PATIENCE_SECONDS,
-        "ContainerStartupHealthCheckTimeoutInSeconds": PATIENCE_SECONDS // 2,
+        "ModelDataDownloadTimeoutInSeconds": LONG_TIMEOUT_SECONDS,
+        "ContainerStartupHealthCheckTimeoutInSeconds": LONG_TIMEOUT_SECONDS // 2,
     }
     if has_gpus(asked.instance_type):
         variant["InferenceAmiVersion"] = images.ENDPOINT_AMI
@@ -100,7 +100,7 @@ def server_environment(properties: dict[str, str]) -> dict[str, str]:
         "SAGEMAKER_MODEL_SERVER_VMARGS": jvm_pool_flag(properties),
         # The image would serve management, which can load code, on the inference port.
         "SERVING_MANAGEMENT_ADDRESS": "unix:/tmp/djl-management.sock",
-        "SERVING_CHUNKED_READ_TIMEOUT": str(PATIENCE_SECONDS),
+        "SERVING_CHUNKED_READ_TIMEOUT": str(LONG_TIMEOUT_SECONDS),
         # Without these two, a server that has lost its worker stays up and may answer /ping.
         "SERVING_FAIL_FAST": "true",
         "SAGEMAKER_HEALTH_CHECK_OVERRIDE": "true",

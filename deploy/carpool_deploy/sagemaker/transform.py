@@ -18,7 +18,7 @@ from carpool_deploy.aws.names import name_prefix
 from carpool_deploy.bulk.dataset import Dataset, InputRow
 from carpool_deploy.bulk.locations import Location
 from carpool_deploy.bulk.runners import Answers
-from carpool_deploy.bundles.properties import PATIENCE_SECONDS
+from carpool_deploy.bundles.properties import LONG_TIMEOUT_SECONDS
 from carpool_deploy.client.bodies import encode
 from carpool_deploy.planning.fit import has_gpus
 from carpool_deploy.sagemaker.create_requests import plan_model
@@ -129,7 +129,7 @@ class Transform:
             "MaxPayloadInMB": payload_mb,
             "MaxConcurrentTransforms": _PAYLOAD_BUDGET_MB // payload_mb,
             "ModelClientConfig": {
-                "InvocationsTimeoutInSeconds": PATIENCE_SECONDS,
+                "InvocationsTimeoutInSeconds": LONG_TIMEOUT_SECONDS,
                 "InvocationsMaxRetries": 1,
             },
             "TransformInput": {

@@ -21,8 +21,8 @@ from carpool.service import gateway_secret
 from carpool.settings import ENVIRONMENT_PREFIX, NAMES, Settings
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.bundles.properties import (
+    LONG_TIMEOUT_SECONDS,
     OPTION,
-    PATIENCE_SECONDS,
     PROPERTIES_FILE,
     djl_properties,
     jvm_pool_flag,
@@ -69,7 +69,7 @@ class DjlProcess:
             # Management can load code, so it gets a socket that only this user can open.
             "management_address": f"unix:{home / 'management.sock'}",
             "max_request_size": str(self._settings.max_body_mb * MIB),
-            "chunked_read_timeout": str(PATIENCE_SECONDS),
+            "chunked_read_timeout": str(LONG_TIMEOUT_SECONDS),
         }
         (home / "config.properties").write_text(to_text(config))
         model = f"model={(home / 'bundle').as_uri()}"

@@ -38,6 +38,8 @@ _MAX_LONG_TOKENS = {"cpu": 160, "cuda": 1100}
 _PAST_THRESHOLD = 12
 # A fast path may differ by this many times what other rounding errors do to the plain model.
 _NOISE_MARGIN = 3
+# Not every kind of layer gets that noise, so this share of the tolerance is always allowed.
+_LEAST_SHARE = 0.25
 # The native kernels round activations to 16 bits, so tiny differences grow to about this.
 _TOLERANCE_AFTER_ROUNDING = 0.01
 
@@ -89,7 +91,7 @@ class SelfCheck:
         self.tolerance = TOLERANCE[dtype]
         if dtype != torch.float32:
             noise = _relative_error(self._noisy_logits(model, device, dtype), self._expected)
-            least = 2 * torch.finfo(dtype).eps
+            least = _LEAST_SHARE * self.tolerance
             self.tolerance = min(self.tolerance, max(least, _NOISE_MARGIN * noise))
 
     def packed(self, model: PackedModel, rounded_to: torch.dtype | None = None) -> None:
@@ -171,7 +173,7 @@ class SelfCheck:
 
         with ExitStack() as hooks:
             for module in model.modules():
-                if isinstance(module, nn.Linear | Conv1D):
+                if isinstance(module, Conv1D) or "Linear" in type(module).__name__:
                     hooks.enter_context(module.register_forward_hook(add_noise))
             return self._plain_logits(model, device)
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ import torch
 
 from carpool.engine import PassReport
 from carpool.errors import CarpoolError, Fault, TooBig, Unavailable
-from carpool.jobs.encoding import to_json
 from carpool.jobs.job import Job
 from carpool.platform.devices import device_fault, is_out_of_memory
 from carpool.scheduler.backoff import BatchLimits, LimitBackoff
@@ -22,18 +21,12 @@ from carpool.scheduler.one_pass import EncodedRow, RowQueue
 from carpool.settings import Settings
 from carpool.tasks.decoder_pool import DecoderPool
 from carpool.tasks.executors.choice import load_executor
+from carpool.tasks.finisher import Finisher
 from carpool.tasks.task import Encoded, Task
 
 log = logging.getLogger(__name__)
 
 DEFAULT_LATENCY_MS = 2000
-
-# An input with more tokens or output values than this is turned into its result on another thread.
-_QUICK_FINISH_TOKENS = 2048
-_QUICK_FINISH_VALUES = 500_000
-_FINISHING_THREADS = 2
-_MAX_FINISHING = 4
-_FINISH_WAIT_SECONDS = 0.02
 
 
 @dataclass(eq=False)
@@ -68,8 +61,7 @@ class OnePassEngine:
         self._cost = CostModel()
         self._queue = RowQueue()
         self._decoders = DecoderPool(max_ahead=2 * self.max_rows)
-        self._finishers = ThreadPoolExecutor(_FINISHING_THREADS, "finish")
-        self._finishing: dict[Future[object], Job] = {}
+        self._finisher = Finisher()
         self._last_options: tuple[object, object] | None = None
         self._replicas = ThreadPoolExecutor(executor.replicas, "replica")
         self._work: dict[Job, _Work] = {}
@@ -105,8 +97,7 @@ class OnePassEngine:
         report = PassReport()
         if self._task.decodes_media:
             self._take_decoded(report)
-        # Outputs can be large, so no more are made while many wait to be turned into results.
-        num_batches = 0 if len(self._finishing) > _MAX_FINISHING else self.executor.replicas
+        num_batches = 0 if self._finisher.is_full else self.executor.replicas
         batches = [batch for _ in range(num_batches) if (batch := self._next_batch())]
         for row in (row for batch in batches for row in batch):
             job = self._owners[row].job
@@ -118,9 +109,8 @@ class OnePassEngine:
                 self._recover(batch, outcome, report)
             else:
                 self.max_rows, self.max_tokens = self._backoff.after_good_pass(self._limits)
-                self._deliver(batch, outcome, report)
-        if self._finishing:
-            self._take_finished(report, is_idle=not batches or not self._queue)
+                self._deliver(batch, outcome)
+        self._take_finished(report, is_idle=not batches or not self._queue)
         return report
 
     def cut_short(self, job: Job) -> None:
@@ -136,7 +126,7 @@ class OnePassEngine:
     def close(self) -> None:
         self._decoders.close()
         self._replicas.shutdown()
-        self._finishers.shutdown(cancel_futures=True)
+        self._finisher.close()
 
     @property
     def _limits(self) -> BatchLimits:
@@ -194,7 +184,7 @@ class OnePassEngine:
             self._cost.observe(_padded_tokens(batch), time.perf_counter() - started)
         return outputs
 
-    def _deliver(self, batch: list[EncodedRow], outputs: list[Any], report: PassReport) -> None:
+    def _deliver(self, batch: list[EncodedRow], outputs: list[Any]) -> None:
         for row, output in zip(batch, outputs, strict=True):
             work = self._owners.get(row)
             if not work or not work.encoded:  # Another of its rows has failed.
@@ -203,26 +193,18 @@ class OnePassEngine:
             if len(work.outputs) < len(work.encoded.items):
                 continue
             own_outputs = [work.outputs[own] for own in work.encoded.items]
-            finish = partial(_finish, work.encoded, own_outputs)
-            if _is_quick_to_finish(work.job, own_outputs):
-                self._complete(work.job, finish, report)
-            else:
-                self._finishing[self._finishers.submit(finish)] = work.job
+            self._finisher.add(work.job, work.encoded, own_outputs)
 
     def _take_finished(self, report: PassReport, is_idle: bool) -> None:
-        finished, _ = wait(self._finishing, _FINISH_WAIT_SECONDS if is_idle else 0)
-        for future in finished:
-            if (job := self._finishing.pop(future)) in self._work:
-                self._complete(job, future.result, report)
-
-    def _complete(self, job: Job, make_result: Callable[[], object], report: PassReport) -> None:
-        try:
-            job.result = make_result()
-        except Exception as error:
-            self._fail(job, error, report)
-        else:
-            self.cancel(job)
-            report.changed[job] = None
+        for job, result in self._finisher.collect(is_idle):
+            if job not in self._work:
+                continue
+            if isinstance(result, Exception):
+                self._fail(job, result, report)
+            else:
+                job.result = result
+                self.cancel(job)
+                report.changed[job] = None
 
     def _recover(self, batch: list[EncodedRow], error: Exception, report: PassReport) -> None:
         """A failed pass is halved until the row at fault is alone."""
@@ -260,20 +242,3 @@ class OnePassEngine:
 
 def _padded_tokens(batch: list[EncodedRow]) -> int:
     return len(batch) * max(row.length for row in batch)
-
-
-def _is_quick_to_finish(job: Job, outputs: list[Any]) -> bool:
-    tensors = [tensor for own in outputs if isinstance(own, tuple) for tensor in own]
-    num_values = sum(tensor.numel() for tensor in tensors)
-    return job.prompt_tokens <= _QUICK_FINISH_TOKENS and num_values <= _QUICK_FINISH_VALUES
-
-
-def _finish(encoded: Encoded, outputs: list[Any]) -> object:
-    """Each result is checked by itself, because one NaN would spoil the JSON of a whole list."""
-    result = encoded.finish(outputs)
-    try:
-        to_json(result)
-    except ValueError:
-        message = "the model's output for this input is not finite; try a wider dtype"
-        raise CarpoolError(message) from None
-    return result
