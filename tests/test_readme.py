@@ -33,7 +33,9 @@ COVERED += ("carpool run", "carpool deploy")
 @pytest.fixture
 def env(tiny):
     path = f"{Path(sys.executable).parent}{os.pathsep}{path_with_djl()}"
-    return os.environ | {"OPTION_MODEL_ID": tiny(), "PATH": path}
+    # The ARGS of a `make test` are not for the make that a test starts.
+    not_inherited = {"ARGS": "", "MAKEFLAGS": ""}
+    return os.environ | not_inherited | {"OPTION_MODEL_ID": tiny(), "PATH": path}
 
 
 def command(start, env):

@@ -1,6 +1,7 @@
 """Decodes images and audio on other threads, a batch or two ahead of the model."""
 
 import threading
+import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,11 @@ from carpool.platform import resources
 from carpool.tasks.task import Encoded
 
 _MAX_THREADS_PER_REQUEST = 8
-# A step waits this long for a fuller batch, and longer if there is nobody else to keep waiting.
-_SHARED_WAIT_SECONDS = 0.02
-_LONE_WAIT_SECONDS = 0.2
+# A step waits for a fuller batch while files keep being decoded, but only so long in all.
+_NEXT_FILE_SECONDS = 0.1
+_FULLER_BATCH_SECONDS = 0.2
+# With nothing decoded yet, it returns this soon, so that new requests are taken in.
+_POLL_SECONDS = 0.02
 
 
 class DecoderPool:
@@ -41,11 +44,7 @@ class DecoderPool:
         """Returns up to `wanted` decoded jobs, and one more for each request not yet `served`."""
         with self._changed:
             self._start_more()
-            is_lone = len(self._uncollected) == 1 and wanted >= self._max_ahead // 2
-            self._changed.wait_for(
-                lambda: len(self._decoded) >= wanted or not self._running,
-                _LONE_WAIT_SECONDS if is_lone else _SHARED_WAIT_SECONDS,
-            )
+            self._wait_for_batch(wanted)
             taken: dict[Job, Encoded | Exception] = {}
             seen = set()
             for job in list(self._decoded):
@@ -61,6 +60,17 @@ class DecoderPool:
         with self._changed:
             self._waiting.clear()
         self._threads.shutdown()
+
+    def _wait_for_batch(self, wanted: int) -> None:
+        def is_complete() -> bool:
+            return len(self._decoded) >= wanted or not self._running
+
+        if not self._changed.wait_for(lambda: self._decoded or is_complete(), _POLL_SECONDS):
+            return
+        deadline = time.monotonic() + _FULLER_BATCH_SECONDS
+        while not is_complete() and (seconds_left := deadline - time.monotonic()) > 0:
+            if not self._changed.wait(min(seconds_left, _NEXT_FILE_SECONDS)):
+                return
 
     def _start_more(self) -> None:
         while self._running.total() < self._num_threads:
