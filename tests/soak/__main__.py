@@ -72,7 +72,7 @@ def parse_options():
     parser.add_argument("--host", action="append", choices=HOSTS)
     parser.add_argument("--requests", type=int, default=100_000, help="mixed: over all hosts")
     parser.add_argument("--no-overload", action="store_true")
-    parser.add_argument("--seconds", type=float, default=180, help="limits: for each host")
+    parser.add_argument("--seconds", type=float, default=1800, help="limits: for each host")
     parser.add_argument("--seed", type=int, default=0, help="limits: the order of the pairs")
     parser.add_argument("--case", action="append", help="limits: run only this case")
     parser.add_argument("--list", action="store_true", help="limits: print the cases' names")
