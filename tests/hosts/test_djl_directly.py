@@ -1,11 +1,12 @@
 """The repository's root as a DJL model directory, with no `carpool serve` in front."""
 
+import re
 import shutil
 
 from support.in_process import ask
 from support.names import GPT2, ROOT, S
 from support.oracle import oracle
-from support.servers import djl_serving
+from support.servers import djl_serving, wait_until
 
 DYNAMIC = """
 option.rolling_batch=disable
@@ -67,7 +68,7 @@ def test_dynamic_mode_from_the_file(tmp_path):
 
 
 RAISES_ONCE = """
-from carpool.djl.hosts import RollingHost
+from carpool.djl.hosts import Output, RollingHost
 
 def preprocess(body):
     if body == ["fail"]:
@@ -76,6 +77,12 @@ def preprocess(body):
             RollingHost.output = real
             raise RuntimeError("a fault in handle()")
         RollingHost.output = output
+    if body == ["log the frames"]:
+        encode = Output.binary_encode
+        def logged(frame):
+            print(f"frame: has data {bool(frame['data'])}, last {frame['last']}", flush=True)
+            return encode(frame)
+        Output.binary_encode = staticmethod(logged)
     return body
 """
 
@@ -87,4 +94,10 @@ def test_rolling_mode_starts_afresh_after_handle_raises(tiny, tmp_path):
         assert "Batch inference failed" in server.post(["fail"]).text
         result = server.post(ask("next", details=True)).json()
         assert result["generated_text"] == oracle(tiny()).text("next")
+
+        # Java can lose the last part of a stream, so that part must have nothing in it.
+        server.post(["log the frames"])
+        assert "generated_text" in server.post(ask("next", stream=True)).text
+        wait_until(lambda: server.log.count("last True") == 2, seconds=10)
+        assert re.findall(r"has data (\w+), last True", server.log) == ["True", "False"]
         assert result["details"]["peak_batch_size"] == 1

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from djl_python import Input, Output
 
@@ -124,12 +125,16 @@ class RollingHost(Host):
     def __init__(self, service: Service) -> None:
         super().__init__(service)
         self._open: list[AnyRequest] = []
+        self._begun: set[AnyRequest] = set()
+        self._ending: set[AnyRequest] = set()
 
     def begin(self, call: Input) -> None:
         if call.get_property("reset_rollingbatch"):  # Java has already ended these requests.
             for request in self._open:
                 self._service.drop(request)
             self._open.clear()
+            self._begun.clear()
+            self._ending.clear()
 
     def parse(self, items: list[Input]) -> list[AnyRequest]:
         # Items have no ids. Those seen before come first, emptied; the rest are new.
@@ -145,7 +150,7 @@ class RollingHost(Host):
         output = Output()
         still_open = []
         for index, (request, reply) in enumerate(zip(self._open, replies, strict=True)):
-            reply = _within_size_limit(reply)
+            reply = self._with_empty_end(request, _within_size_limit(reply))
             frame = {"data": reply.body, "last": str(reply.last)}
             if reply.error:
                 frame |= {"code": str(reply.status), "error": str(reply.error)}
@@ -159,6 +164,24 @@ class RollingHost(Host):
                 still_open.append(request)
         self._open = still_open
         return output
+
+    def _with_empty_end(self, request: AnyRequest, reply: Reply) -> Reply:
+        """Ends a reply of several parts with an empty one, in the next call.
+
+        Java marks a reply complete just before it queues the last part. If the thread that sends
+        the parts looks in between, that part is lost.
+        """
+        if request in self._ending:
+            self._ending.remove(request)
+            return Reply()
+        if reply.last and request in self._begun:
+            self._begun.remove(request)
+            if reply.body and not reply.error:
+                self._ending.add(request)
+                return replace(reply, last=False)
+        elif reply.body and not reply.last:
+            self._begun.add(request)
+        return reply
 
 
 def _within_size_limit(reply: Reply) -> Reply:
