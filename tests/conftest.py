@@ -16,6 +16,8 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     LANGSMITH_TRACING="false",
     DO_NOT_TRACK="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
     NO_PROXY="127.0.0.1,localhost",
 )
 # Tests move XDG_CACHE_HOME, and the models should stay where they are.
@@ -37,6 +39,9 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 from carpool.platform import imports  # noqa: E402
 
 imports.preload()
+
+from support.on_vllm import HTTP_SUITE  # noqa: E402
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -49,6 +54,23 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--backend", choices=["carpool", "vllm"], default="carpool")
+
+
+def pytest_configure(config):
+    if config.getoption("--backend") == "vllm":
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Even in eager mode, vLLM compiles its sampler.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Each back end has an environment of its own, and only the HTTP suite runs in both."""
+    folder = collection_path.parent.name
+    if not collection_path.name.startswith("test_"):
+        return None
+    if config.getoption("--backend") == "carpool":
+        return folder == "on_vllm" or None
+    is_shared = folder == "hosts" and collection_path.name in HTTP_SUITE
+    return not (is_shared or folder == "on_vllm") or None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,10 +1,11 @@
 """Every setting, and the order in which their sources count."""
 
+import json
 import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from carpool.errors import SetupError, nearest, quote, unknown
@@ -16,9 +17,13 @@ ENVIRONMENT_PREFIX = "OPTION_"
 
 ReplyFormat = Literal["lmi", "tgi", "pipeline"]
 
-# DJL's own keys that are spelled nearly like one of ours.
+# DJL's own keys, in lower case. They reach Python together with the settings.
 _DJL_KEYS = frozenset(
-    {"device_id", "max_dynamic_batch_size", "model_dir", "pipeline_parallel_degree"}
+    """async_mode cluster_size default_accept device_id enable_stateful_sessions enable_streaming
+    enable_venv engine entrypoint env handler is_peft_model job_queue_size load_on_devices
+    log_request_metric max_dynamic_batch_size max_idle_time maxworkers metric_dimension minworkers
+    model_dir model_loading_timeout modelname mpi_mode parallel_loading pythonexecutable
+    retry_threshold rolling_batch use_passive_workers""".split()  # noqa: SIM905
 )
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -40,6 +45,11 @@ class Settings:
     task: str = _setting(
         "auto", "What the model does; see [Tasks](tasks.md). `auto` asks its config."
     )
+    backend: Literal["auto", "carpool", "vllm"] = _setting(
+        "auto",
+        "The engine that generates text: `carpool` or [`vllm`](vllm.md). `auto` takes vLLM only "
+        "for what Carpool's own cannot serve.",
+    )
     revision: str | None = _setting(None, "The hub branch, tag or commit.")
     served_model_name: str | None = _setting(
         None, "The model's name in OpenAI replies. Unset: the hub id, or the folder's name."
@@ -52,14 +62,22 @@ class Settings:
         "The [precision](models.md#precision): `auto`, `float32`, `bfloat16` or `float16`. `fp32`, "
         "`bf16` and `fp16` work too.",
     )
-    quantize: Literal["int8"] | None = _setting(
-        None, "`int8` rounds linear weights to [8 bits](models.md#precision) at load."
+    quantize: str | None = _setting(
+        None,
+        "`int8` rounds linear weights to [8 bits](models.md#precision) at load. Any other name, "
+        "such as `fp8` or `awq`, is one of vLLM's methods.",
+    )
+    batch_invariant: bool | None = _setting(
+        None, "vLLM on a GPU: give the same bits whatever shares the batch, more slowly."
     )
     threads: int | None = _setting(
         None, "CPU threads, over all ranks. Unset: one per core.", ge=1, le=4096
     )
     tensor_parallel_degree: int | Literal["max"] = _setting(
         1, "The ranks that share the model, or `max` for as many GPUs as it can use."
+    )
+    pipeline_parallel_degree: int = _setting(
+        1, "vLLM: the stages that the layers are split into, each with its own ranks.", ge=1
     )
     rank_timeout: float = _setting(
         20, "Seconds that ranks may take over one pass before they count as hung.", gt=0
@@ -151,6 +169,11 @@ class Settings:
         ge=1,
     )
 
+    other_options: dict[str, str] = field(default_factory=dict, hash=False)
+    """The keys that are neither settings nor DJL's. The vllm back end takes its options here."""
+    overridden: frozenset[str] = frozenset()
+    """The keys among those that were given as arguments, and so cannot be meant for others."""
+
     @property
     def inputs_format(self) -> ReplyFormat:
         return "tgi" if self.tgi_compat and self.reply_format == "lmi" else self.reply_format
@@ -163,15 +186,17 @@ class Settings:
         return self.served_model_name or short
 
     def changed(self) -> dict[str, object]:
-        """The settings that are not at their defaults."""
-        return {
+        """The settings that are not at their defaults, and vLLM's options if it is chosen."""
+        changed: dict[str, object] = {
             setting.name: getattr(self, setting.name)
-            for setting in fields(self)
+            for setting in SETTINGS
             if getattr(self, setting.name) != setting.default
         }
+        return {**changed, **self.other_options} if self.backend == "vllm" else changed
 
 
-NAMES = tuple(setting.name for setting in fields(Settings))
+SETTINGS = tuple(setting for setting in fields(Settings) if setting.metadata)
+NAMES = tuple(setting.name for setting in SETTINGS)
 
 
 def from_environment() -> dict[str, str]:
@@ -184,17 +209,31 @@ def from_environment() -> dict[str, str]:
 
 def resolve(overrides: Mapping[str, object], properties: Mapping[str, object]) -> Settings:
     """Overrides first, then `OPTION_*` variables, then `serving.properties`, then defaults."""
-    for key in overrides:
-        if key not in NAMES:
-            raise SetupError(unknown("setting", key, NAMES))
-    values: dict[str, object] = {}
-    # The file and the environment also hold DJL's keys, so only a near miss is worth a word.
-    for key, value in {**properties, **from_environment()}.items():
-        if key in NAMES:
-            values[key] = value.strip() if isinstance(value, str) else value
-        elif key not in _DJL_KEYS and nearest(key, NAMES, cutoff=0.8):
-            log.warning("Ignoring %s", unknown("setting", key, NAMES))
-    return _validate({**values, **overrides})
+    given = {
+        key: value.strip() if isinstance(value, str) else value
+        for key, value in {**properties, **from_environment()}.items()
+        if key.rpartition(".")[2].lower() not in _DJL_KEYS
+    } | dict(overrides)
+    settings = _validate({key: value for key, value in given.items() if key in NAMES})
+    others = {key: value for key, value in given.items() if key not in NAMES}
+    if settings.backend != "vllm":  # Otherwise they are checked against vLLM's own list.
+        for key in others:
+            if key in overrides:
+                hint = "" if nearest(key, NAMES) else "; vLLM's options need backend=vllm"
+                raise SetupError(unknown("setting", key, NAMES) + hint)
+            # The file and the environment also hold others' keys, so only a near miss gets a word.
+            if nearest(key, NAMES, cutoff=0.8):
+                log.warning("Ignoring %s", unknown("setting", key, NAMES))
+    return replace(
+        settings,
+        other_options={key: _as_written(value) for key, value in others.items()},
+        overridden=frozenset(others.keys() & overrides.keys()),
+    )
+
+
+def _as_written(value: object) -> str:
+    """A value as `serving.properties` would have it."""
+    return json.dumps(value) if isinstance(value, bool | dict | list) else str(value)
 
 
 def _validate(values: dict[str, object]) -> Settings:
@@ -204,6 +243,7 @@ def _validate(values: dict[str, object]) -> Settings:
     values["dtype"] = _DTYPE_SPELLINGS.get(dtype, dtype)
     for name, pattern, expected in (
         ("device", r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N"),
+        ("quantize", r"None|[a-z][\w-]*", "int8 or one of vLLM's methods"),
         ("tensor_parallel_degree", r"max|[1-9]\d*", "max or a number above 0"),
     ):
         if name in values and not re.fullmatch(pattern, str(values[name])):

@@ -9,6 +9,7 @@ from carpool.settings import Settings
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.tuning import report, search
 from carpool_deploy.tuning.delay import best_delay_ms
+from carpool_deploy.tuning.replicas import Loaded
 from carpool_deploy.tuning.scores import Choice
 from carpool_deploy.tuning.search import Search
 from carpool_deploy.tuning.trial import Finished
@@ -18,7 +19,7 @@ from support.commands import carpool, write_lines
 class Modelled:
     """Copies whose pass takes 10 ms, and 1 ms more for each row."""
 
-    rows, tokens, on_gpu = 256, 1024, False
+    loaded = Loaded(rows=256, tokens=1024, on_gpu=False, on_vllm=False)
 
     def __init__(self, settings, count, sample):
         self.count = count

@@ -1,18 +1,27 @@
 import pytest
 
 from support.names import SMOL
+from support.on_vllm import QUICK
 from support.servers import HOSTS, serving
 
 
+@pytest.fixture(scope="session")
+def on_vllm(request):
+    return request.config.getoption("--backend") == "vllm"
+
+
 @pytest.fixture(scope="session", params=HOSTS)
-def server(request):
-    """One suite, on every host."""
-    with serving(request.param, SMOL, max_body_mb=1) as running:
+def server(request, on_vllm):
+    """One suite, on every host and on both back ends."""
+    with serving(request.param, SMOL, max_body_mb=1, **(QUICK if on_vllm else {})) as running:
+        assert ("runs in vLLM" in running.log) == on_vllm
         yield running
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def applies(item):
+        if item.path.parent.name == "hosts" and "server" not in item.fixturenames:
+            return config.getoption("--backend") == "carpool"
         marker = item.get_closest_marker("only_on")
         return not marker or item.callspec.params["server"] in marker.args
 

@@ -13,6 +13,7 @@ CLIENTS = [
     (["Once upon a time", "Hi", words(30)], {"max_new_tokens": 16, "repetition_penalty": 1.3}),
     (["def add(a, b):", "My name is", "Roses are"], {"max_length": 20, "no_repeat_ngram_size": 2}),
 ]
+CLIENTS_ON_VLLM = [*CLIENTS[:2], (CLIENTS[2][0], {"max_length": 20, "min_length": 20})]
 SHORT = ask(S, max_new_tokens=6)
 
 
@@ -20,9 +21,12 @@ def short_answer():
     return {"generated_text": oracle(SMOL).text(S, max_new_tokens=6)}
 
 
-def test_three_clients_with_three_prompts_each_ride_together(server):
-    bodies = [ask(prompts, details=True, **options) for prompts, options in CLIENTS]
-    for reply, (prompts, options) in zip(server.together(*bodies), CLIENTS, strict=True):
+def test_three_clients_with_three_prompts_each_ride_together(server, on_vllm):
+    clients = CLIENTS_ON_VLLM if on_vllm else CLIENTS
+    bodies = [ask(prompts, details=True, **options) for prompts, options in clients]
+    malformed, *replies = server.together(b'{"inputs": [', *bodies)
+    assert malformed.json()["code"] == 400
+    for reply, (prompts, options) in zip(replies, clients, strict=True):
         assert (reply.status_code, reply.headers["Content-Type"]) == (200, "application/json")
         results = reply.json()
         alone = [oracle(SMOL).text(prompt, **options) for prompt in prompts]
@@ -100,7 +104,7 @@ def test_ping_and_no_management_routes(server):
         assert server.get(path).status_code == server.post({}, path=path).status_code == 404
 
 
-def test_metrics_and_the_timeline_show_the_batch(server):
+def test_metrics_and_the_timeline_show_the_batch(server, on_vllm):
     names = ["inputs_total", "generated_tokens_total", "errors_total", "prefix_hit_tokens_total"]
     names += ["batch_inputs_sum", "batch_inputs_count", "time_to_first_token_seconds_count"]
     names += ["time_per_token_seconds_count"]
@@ -108,9 +112,12 @@ def test_metrics_and_the_timeline_show_the_batch(server):
     prompt = "Metrics " * 17
     server.post(ask([prompt, prompt, ""], max_new_tokens=3, ignore_eos=True))
     after = [server.metric(f"carpool_{name}") for name in names]
-    assert [b - a for a, b in zip(before, after, strict=True)] == [2, 6, 1, 32, 6, 3, 2, 2]
     steps = server.get(f"/timeline?after={step}").json()
-    assert [sorted(index for _, index, _ in step["inputs"]) for step in steps] == [[0, 1]] * 3
+    passes = [sorted(index for _, index, _ in step["inputs"]) for step in steps]
+    # vLLM starts a pass as soon as it has one row, so the second may run a pass behind.
+    assert passes == [[0, 1]] * 3 or (on_vllm and [0, 1] in passes)
+    counted = [2, 6, 1, 32, sum(map(len, passes)), len(passes), 2, 2]
+    assert [b - a for a, b in zip(before, after, strict=True)] == counted
     text = server.get("/metrics").text
     for gauge in ("queued_inputs", "queued_tokens", "kv_used_ratio", "preemptions_total"):
         assert f"carpool_{gauge} 0.0" in text

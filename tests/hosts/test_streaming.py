@@ -78,9 +78,12 @@ def test_tokens_arrive_while_the_answer_is_being_written(server):
 
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.only_on("embedded", "djl-rolling")
-def test_a_short_request_overtakes_a_long_one(server, beams):
+def test_a_short_request_overtakes_a_long_one(server, beams, on_vllm):
     # The deadline only spares the test the rest of the 512 tokens.
     long = ask(S, max_new_tokens=512, ignore_eos=True, num_beams=beams, deadline_ms=4000)
+    if on_vllm and beams > 1:
+        assert "the vllm back end cannot honour num_beams" in server.post(long).json()["error"]
+        return
     step = server.last_step()
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(server.post, long)

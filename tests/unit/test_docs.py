@@ -1,10 +1,9 @@
 """The docs' tables follow the code. Run this file to rewrite the settings page."""
 
 import re
-from dataclasses import fields
 
 from carpool.jobs.parameters import Parameters
-from carpool.settings import Settings
+from carpool.settings import SETTINGS
 from support.names import ROOT
 
 SETTINGS_PAGE = ROOT / "docs" / "settings.md"
@@ -18,7 +17,7 @@ def settings_page():
 
     rows = [
         f"| `{setting.name}` | {shown(setting.default)} | {setting.metadata['description']} |\n"
-        for setting in fields(Settings)
+        for setting in SETTINGS
     ]
     return SETTINGS_PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
 

@@ -7,6 +7,7 @@ from carpool_deploy.bench import (
     classification,
     in_process,
     memory,
+    over_vllm,
     overheads,
     real_text,
     speed_ups,
@@ -26,6 +27,7 @@ def measure(
     kinds: dict[str | None, Callable[[], Figures]] = {
         None: lambda: in_process.measure(overrides, workloads, runs, with_baselines),
         "peers": lambda: race.measure(overrides, workloads, runs),
+        "vllm": lambda: over_vllm.measure(overrides, workloads, runs),
         "speed_ups": lambda: speed_ups.measure(overrides, workloads, runs),
         "quality": lambda: real_text.quality(overrides),
         "speculation": lambda: real_text.speculation(overrides, runs),

@@ -15,7 +15,7 @@ import numpy as np
 from carpool.errors import SetupError
 from carpool_deploy.api_key import key_headers
 from carpool_deploy.bench.report import Figures
-from carpool_deploy.bench.workloads import WARM_UP, Item, Workload
+from carpool_deploy.bench.workloads import WARM_UP, Contender, Item, Workload
 
 _REQUEST_SECONDS = 900
 
@@ -43,13 +43,27 @@ def measure(
         raise SetupError(f"no answer from {url} ({error}); is the server running?") from None
 
 
+def contender(url: str) -> Contender:
+    """Sends each item to the server at `url` as a streamed request of its own, all at once."""
+
+    async def send_all(items: list[Item]) -> int:
+        async with _session() as session:
+            client = _Client(session, f"{url}/v1/completions", "model")
+            timings = await asyncio.gather(*(client.send(item, 0) for item in items))
+        return sum(timing.tokens for timing in timings if timing)
+
+    return lambda items: asyncio.run(send_all(items))
+
+
+def _session() -> aiohttp.ClientSession:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_REQUEST_SECONDS)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=key_headers())
+
+
 async def _measure(
     url: str, model: str | None, workloads: list[Workload], runs: int, rate: float | None
 ) -> Figures:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_REQUEST_SECONDS)
-    async with aiohttp.ClientSession(
-        connector=connector, timeout=timeout, headers=key_headers()
-    ) as session:
+    async with _session() as session:
         is_root = not urlsplit(url).path
         if is_root and not model:
             async with session.get(f"{url}/v1/models") as reply:
@@ -93,9 +107,9 @@ class _Client:
         # Seeded, so that two servers meet the same arrivals.
         gap = random.Random(seed).expovariate
         delays = accumulate((gap(rate) if rate else 0.0 for _ in items[1:]), initial=0.0)
-        return await asyncio.gather(*map(self._send, items, delays))
+        return await asyncio.gather(*map(self.send, items, delays))
 
-    async def _send(self, item: Item, delay: float) -> _Timing | None:
+    async def send(self, item: Item, delay: float) -> _Timing | None:
         """`None` if the server was too busy to take it."""
         await asyncio.sleep(delay)
         body = {

@@ -82,7 +82,10 @@ class OnRay(InProcess):
         degree = self.settings.tensor_parallel_degree
         own_gpus = 0
         if gpus:
-            own_gpus = gpus // nodes if degree == "max" else degree
+            stages = (
+                self.settings.pipeline_parallel_degree if self.settings.backend == "vllm" else 1
+            )
+            own_gpus = gpus // nodes if degree == "max" else degree * stages
         workers = self._workers or (gpus // own_gpus if own_gpus else nodes)
         if not 0 < workers <= cores or workers * own_gpus > gpus:
             raise SetupError(f"the cluster has {cores} cores and {gpus} GPUs; lower --workers")

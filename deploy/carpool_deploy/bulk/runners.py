@@ -21,6 +21,7 @@ from carpool_deploy.bulk.writers import is_error
 
 Answers = Generator[tuple[Record, Any], None, None]
 
+_SHAPING_IN_VLLM = ("quantization", "kv_cache_dtype", "hf_overrides")
 _SHAPING_ANSWERS = (
     "task",
     "dtype",
@@ -54,7 +55,10 @@ class InProcess:
         checkpoint = Checkpoint.find(self.settings)
         if not checkpoint.find_file(_MODULES_FILE, trust_cache=True):
             checkpoint.config()  # A mistake in the name should not read as a changed model.
-        return {
+        backend: dict[str, object] = {}
+        if self.settings.backend == "vllm":  # Other runs' progress has no such entry.
+            backend["vllm"] = [self.settings.other_options.get(name) for name in _SHAPING_IN_VLLM]
+        return backend | {
             "files": [_files(part) for part in (checkpoint, checkpoint.adapter) if part],
             "reply_format": self.settings.inputs_format,
             **{name: getattr(self.settings, name) for name in _SHAPING_ANSWERS},

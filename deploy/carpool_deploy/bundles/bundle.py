@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carpool.errors import SetupError, as_setup_error
+from carpool.jobs.encoding import decode_text
 from carpool.models.checkpoint import has_model
 from carpool.platform.cache import cache_folder
 from carpool.settings import Settings, resolve
 from carpool_deploy.bundles.legacy import translate
 from carpool_deploy.bundles.properties import OPTION, PROPERTIES_FILE, read_pairs
+from carpool_deploy.bundles.requirements import REQUIREMENTS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,11 @@ class Bundle:
         """The bundle's `model/model.py` if that is Carpool's, edited or not."""
         own = self.folder / "model" / "model.py"
         return own if own.is_file() and _is_carpools(own) else shipped_files() / "model/model.py"
+
+    @property
+    def requirements(self) -> str:
+        own = self.folder / REQUIREMENTS_FILE
+        return decode_text(own.read_bytes()) if own.is_file() else ""
 
     def settings(self, overrides: Mapping[str, object]) -> Settings:
         values = {key.removeprefix(OPTION): text for key, text in self.properties.items()}

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import carpool
 from carpool.errors import SetupError, as_setup_error, unknown
-from carpool.jobs.encoding import decode_text
 from carpool.models.checkpoint import Checkpoint
 from carpool.platform.units import MIB
 from carpool.settings import Settings
@@ -128,8 +127,7 @@ def _code(bundle: Bundle) -> dict[str, Source]:
 def _dependencies(
     bundle: Bundle, settings: Settings, task: str, with_wheels: bool
 ) -> dict[str, Source]:
-    own = bundle.folder / REQUIREMENTS_FILE
-    own_text = decode_text(own.read_bytes()) if own.is_file() else ""
+    own_text = bundle.requirements
     refuse_secrets(REQUIREMENTS_FILE, own_text.encode())
     text = requirements.requirements_text(own_text, settings, task)
     if not text:

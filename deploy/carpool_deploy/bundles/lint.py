@@ -17,7 +17,12 @@ from carpool_deploy.bundles.properties import (
     key_of,
     read_pairs,
 )
-from carpool_deploy.bundles.requirements import BUILT_FOR_THE_IMAGE, REQUIREMENTS_FILE, names_in
+from carpool_deploy.bundles.requirements import (
+    BUILT_FOR_THE_IMAGE,
+    REQUIREMENTS_FILE,
+    names_in,
+    needs_deepspeed,
+)
 from carpool_deploy.bundles.secret_scanner import line_with_secret, redacted
 
 _DJL_KEYS = (
@@ -46,7 +51,6 @@ _DJL_KEYS = (
     "option.model_loading_timeout",
     "option.parallel_loading",
     "option.enable_streaming",
-    "option.pipeline_parallel_degree",
     "option.use_passive_workers",
     "option.max_rolling_batch_prefill_tokens",
     "option.max_tokens",
@@ -68,6 +72,7 @@ _NUMBERS = (
     "minWorkers",
     "maxWorkers",
     "option.tensor_parallel_degree",
+    "option.pipeline_parallel_degree",
     "option.max_rolling_batch_size",
     "option.predict_timeout",
     "option.model_loading_timeout",
@@ -199,8 +204,8 @@ def _check_carpool(folder: Path, properties: dict[str, str]) -> Iterator[Finding
     except SetupError as error:
         settings = Settings()
         yield _error(str(error))
-    if settings.tensor_parallel_degree != 1 and "deepspeed" not in _required(folder):
-        yield _error(f"a degree above 1 needs deepspeed in {REQUIREMENTS_FILE}")
+    if needs_deepspeed(settings) and "deepspeed" not in _required(folder):
+        yield _error(f"a degree above 1 needs deepspeed in {REQUIREMENTS_FILE}, or backend=vllm")
     if properties.get(f"{OPTION}use_passive_workers") == "false":
         yield _error("in MPI mode only Carpool's first process answers; remove use_passive_workers")
     if properties.get(f"{OPTION}async_mode") == "true":

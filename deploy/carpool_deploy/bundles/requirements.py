@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from email import message_from_bytes
 from pathlib import Path
 
@@ -26,6 +27,7 @@ BUILT_FOR_THE_IMAGE = ("torch", "torchvision", "triton")
 _IN_THE_IMAGE = {
     *BUILT_FOR_THE_IMAGE,
     "accelerate",
+    "compressed-tensors",
     "huggingface-hub",
     "jinja2",
     "llguidance",
@@ -48,6 +50,7 @@ _IN_THE_IMAGE = {
     "tqdm",
     "transformers",
     "typing-extensions",
+    "vllm",
 }
 _IMAGE_PYTHON = "3.12"
 _IMAGE_MARKERS = {
@@ -65,10 +68,20 @@ def names_in(text: str) -> set[str]:
     return {canonicalize_name(name) for name in re.findall(r"^\s*(\w[\w.-]*)", text, re.MULTILINE)}
 
 
+def on_endpoint(own: str) -> Callable[[str], bool]:
+    """Says whether a module will be there. Bundling adds DeepSpeed if the degree calls for it."""
+    present = _IN_THE_IMAGE | names_in(own) | {"deepspeed"}
+    return lambda module: canonicalize_name(module) in present
+
+
+def needs_deepspeed(settings: Settings) -> bool:
+    return settings.tensor_parallel_degree != 1 and settings.backend != "vllm"
+
+
 def requirements_text(own: str, settings: Settings, task: str) -> str:
     lines = [line.strip() for line in own.splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
-    needed = ["deepspeed>=0.20"] if settings.tensor_parallel_degree != 1 else []
+    needed = ["deepspeed>=0.20"] if needs_deepspeed(settings) else []
     if takes_audio(task):
         needed += ["soundfile", "soxr"]
     if "detection" in task or "segmentation" in task:

@@ -34,7 +34,8 @@ def bench(
         float | None,
         typer.Option(min=0.001, help="With --url: Poisson arrivals a second. Unset: all at once."),
     ] = None,
-    peers: Annotated[bool, _instead("peers", "OpenVINO, CTranslate2 and llama.cpp")] = False,
+    peers: Annotated[bool, _instead("peers", "OpenVINO, CTranslate2, llama.cpp and vLLM")] = False,
+    vllm: Annotated[bool, _instead("vllm", "the vllm back end against bare vLLM")] = False,
     speed_ups: Annotated[bool, _instead("speed-ups", "what each speed-up is worth")] = False,
     quality: Annotated[bool, _instead("quality", "perplexity and agreement")] = False,
     speculation: Annotated[bool, _instead("speculation", "speculation on real prompts")] = False,
@@ -59,6 +60,7 @@ def bench(
         raise SetupError("--rate is for generation, and needs --url")
     kinds = {
         "peers": peers,
+        "vllm": vllm,
         "speed_ups": speed_ups,
         "quality": quality,
         "speculation": speculation,

@@ -23,12 +23,14 @@ def plan(
 ) -> None:
     """Show which SageMaker instance types a model fits on, from its config alone."""
     from carpool_deploy.bundles.bundle import Bundle
+    from carpool_deploy.bundles.requirements import on_endpoint
 
     set_up_logging(logging.WARNING)
-    chosen = Bundle.open().settings(overrides_from(named or model, settings))
+    bundle = Bundle.open()
+    chosen = bundle.settings(overrides_from(named or model, settings))
     from carpool_deploy.planning.plan import make_plan, show
 
-    result = make_plan(chosen, length)
+    result = make_plan(chosen, length, on_endpoint(bundle.requirements))
     if as_json:
         print(json.dumps(result, indent=2))
     else:

@@ -1,11 +1,14 @@
 """The memory that a model takes on each device, worked out without its weights."""
 
 import math
-from typing import Any
+import re
+from collections import Counter
+from fnmatch import fnmatch
+from typing import Any, Literal, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel
 
 from carpool.models import architecture, quantised
 from carpool.runner.memory import PassLimits
@@ -14,6 +17,10 @@ from carpool.settings import Settings
 # The costliest kind of sampling holds the logits, a sorted copy, its indexes and the noise.
 _SAMPLING_BYTES_PER_LOGIT = 64
 _ATTENTION_NAMES = ("attn", "attention")
+_KV_PROJECTION = re.compile(r"\.[kv]_proj\.")
+_LAYERS_WITHOUT_KV = ("linear_attention", "mamba", "conv")
+# These formats have four bits for a weight, and one byte of scale for every 32 or 16.
+_FP4_BYTES = {"mxfp4": 0.5 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 
 
 def parameter_count(config: Any, settings: Settings) -> int:
@@ -23,61 +30,149 @@ def parameter_count(config: Any, settings: Settings) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+class _Matrices(NamedTuple):
+    """A kind of matrix in the repeated layers."""
+
+    role: Literal["kv", "attention", "feed_forward"]
+    is_quantised: bool
+
+
 class Footprint:
     """A generating model's parameter counts, from which its memory at any degree follows."""
 
     def __init__(self, config: Any, settings: Settings) -> None:
         self.config = config
-        model = architecture.skeleton(config, torch.float32, settings)
-        self._attention = self._feed_forward = 0
-        for block in architecture.blocks(model):
-            for name, parameter in block.named_parameters():
-                if parameter.ndim < 2:
-                    continue
-                if any(word in name.lower() for word in _ATTENTION_NAMES):
-                    self._attention += parameter.numel()
-                else:
-                    self._feed_forward += parameter.numel()
-        head = model.get_output_embeddings().weight
-        self._head: int = head.numel()
-        self._head_is_tied = head is model.get_input_embeddings().weight
+        self._text = config.get_text_config(decoder=True)
+        model = _text_skeleton(config, settings)
+        self._matrices = _count_matrices(model, quantised.description(config))
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
-        # T5's config always claims a tied head, but this flag still reflects the checkpoint.
-        if getattr(config, "scale_decoder_outputs", None) is False and self._head_is_tied:
+        embedding = model.get_input_embeddings().weight
+        self._embedding: int = embedding.numel()
+        if head := model.get_output_embeddings():
+            self._head_is_tied = head.weight is embedding
+            # T5's config always claims a tied head, but this flag still reflects the checkpoint.
+            lacks_head = self._head_is_tied and not getattr(config, "scale_decoder_outputs", True)
+        else:
+            self._head_is_tied = getattr(config, "tie_word_embeddings", False)
+            lacks_head = not self._head_is_tied
+        if lacks_head:
             self._head_is_tied = False
-            self.parameters += self._head
+            self.parameters += self._embedding
+        self._vocabulary = self._embedding * (1 if self._head_is_tied else 2)
+        self._others = self.parameters - self._matrices.total() - self._vocabulary
 
-    def weight_bytes(self, dtype: torch.dtype, degree: int = 1) -> int:
-        """The weights of the rank with the most heads. Every rank has all embeddings and norms."""
+    def weight_bytes(self, dtype: torch.dtype, degree: int = 1, is_widened: bool = False) -> int:
+        """On Carpool's engine, the rank with the most heads. Each has all embeddings and norms.
+
+        `is_widened` says that transformers turns the quantised weights into `dtype` at load.
+        """
         heads = architecture.kv_heads(self.config)
-        heads_on_rank = math.ceil(heads / degree)
-        in_blocks = self._attention * heads_on_rank / heads + self._feed_forward / degree
-        others: float = self.parameters - self._attention - self._feed_forward
-        if degree > 1:
-            others += self._head / degree - (0 if self._head_is_tied else self._head)
-        return int(in_blocks * self._bytes_per_block_weight(dtype) + others * dtype.itemsize)
+        attention = math.ceil(heads / degree) / heads
+        shares = {"kv": attention, "attention": attention, "feed_forward": 1 / degree}
+        own_head = 0 if degree == 1 and self._head_is_tied else self._embedding / degree
+        stored = None if is_widened else self._stored_bytes()
+        others = self._others + self._embedding + own_head
+        return int(self._matrix_bytes(shares, stored, dtype) + others * dtype.itemsize)
+
+    def vllm_weight_bytes(
+        self, dtype: torch.dtype, degree: int, stages: int, quantize: str | None
+    ) -> int:
+        """On vLLM, the largest stage's ranks. Each has at least one whole KV head."""
+        heads, layers = architecture.kv_heads(self.config), self._text.num_hidden_layers
+        shares = {"kv": max(1, heads // degree) / heads}
+        shares |= dict.fromkeys(["attention", "feed_forward"], 1 / degree)
+        stored = self._stored_bytes() or _bytes_when_quantised_at_load(quantize)
+        in_layers = self._matrix_bytes(shares, stored, dtype) + self._others * dtype.itemsize
+        # The first stage has the embeddings and the last has the head, split by vocabulary.
+        vocabulary = (self._vocabulary if stages == 1 else self._embedding) / degree
+        return int(in_layers * math.ceil(layers / stages) / layers + vocabulary * dtype.itemsize)
 
     def kv_bytes_per_token(self, dtype: torch.dtype, degree: int = 1) -> int:
         return architecture.kv_bytes_per_token(self.config, dtype, degree)
 
+    def vllm_kv_bytes_per_token(self, dtype: torch.dtype, degree: int, stages: int) -> int:
+        text = self._text
+        per_layer = self.kv_bytes_per_token(dtype, degree) // text.num_hidden_layers
+        if rank := getattr(text, "kv_lora_rank", None):  # Every rank has the whole latent vector.
+            per_layer = (rank + text.qk_rope_head_dim) * dtype.itemsize
+        kinds = getattr(text, "layer_types", None) or ()
+        layers = text.num_hidden_layers - sum(kind in _LAYERS_WITHOUT_KV for kind in kinds)
+        return int(per_layer * max(1, math.ceil(layers / stages)))
+
     def pass_bytes(self, dtype: torch.dtype, degree: int, limits: PassLimits) -> int:
         """An estimate of what loading measures: a full pass's activations and its sampling."""
-        text = self.config.get_text_config(decoder=True)
+        text = self._text
         inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         per_token = (6 * text.hidden_size + 3 * inner // degree) * dtype.itemsize
         sampling = limits.rows * text.vocab_size * _SAMPLING_BYTES_PER_LOGIT
         return int(limits.tokens * per_token + sampling)
 
-    def _bytes_per_block_weight(self, dtype: torch.dtype) -> float:
+    def _matrix_bytes(
+        self, shares: dict[str, float], stored: float | None, dtype: torch.dtype
+    ) -> float:
+        return sum(
+            count * shares[kind.role] * (stored if stored and kind.is_quantised else dtype.itemsize)
+            for kind, count in self._matrices.items()
+        )
+
+    def _stored_bytes(self) -> float | None:
+        """The size of one weight of a quantised checkpoint, with its share of the scales."""
         described = quantised.description(self.config)
         if not described:
-            return dtype.itemsize
+            return None
         if described.get("load_in_4bit"):  # Every 64 weights share one scale.
             return 0.5 + (1 if described.get("bnb_4bit_use_double_quant") else 4) / 64
-        groups = described.get("config_groups") or {"": {"weights": described}}
-        weights = next(iter(groups.values())).get("weights") or {}
-        size: float = (weights.get("bits") or weights.get("num_bits") or 8) / 8
-        group_size: int = weights.get("group_size") or 0
+        names = " ".join(
+            str(described.get(key)) for key in ("quant_method", "quant_algo", "format")
+        )
+        for name, fp4_bytes in _FP4_BYTES.items():
+            if name in names.lower():
+                return fp4_bytes
+        scheme = quantised.weight_scheme(self.config)
+        size: float = (scheme.get("bits") or scheme.get("num_bits") or 8) / 8
+        group_size: int = scheme.get("group_size") or 0
         if group_size <= 0:
             return size
         return size + (2 + size) / group_size  # Each group has a scale and a zero point.
+
+
+def _text_skeleton(config: Any, settings: Settings) -> Any:
+    """A multimodal model with no causal class of its own is sized by its text part."""
+    text = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder or text is config or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return architecture.skeleton(config, torch.float32, settings)
+    with init_empty_weights():
+        return AutoModel.from_config(text, trust_remote_code=settings.trust_remote_code)
+
+
+def _count_matrices(model: Any, described: dict[str, Any]) -> Counter[_Matrices]:
+    keys = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
+    skipped = [pattern for key in keys for pattern in described.get(key) or ()]
+    in_blocks = {
+        id(weight) for block in architecture.blocks(model) for weight in block.parameters()
+    }
+    counts: Counter[_Matrices] = Counter()
+    for name, weight in model.named_parameters():
+        if weight.ndim < 2 or id(weight) not in in_blocks:
+            continue
+        is_quantised = not any(_names(pattern, name.rpartition(".")[0]) for pattern in skipped)
+        if _KV_PROJECTION.search(name):
+            counts[_Matrices("kv", is_quantised)] += weight.numel()
+        elif any(word in name.lower() for word in _ATTENTION_NAMES):
+            counts[_Matrices("attention", is_quantised)] += weight.numel()
+        else:
+            counts[_Matrices("feed_forward", is_quantised)] += weight.numel()
+    return counts
+
+
+def _names(pattern: str, module: str) -> bool:
+    """A pattern is a regular expression after "re:", or whole parts of a name, with wildcards."""
+    if pattern.startswith("re:"):
+        return bool(re.match(pattern.removeprefix("re:"), module))
+    return fnmatch(f".{module}.", f"*.{pattern.strip('.')}.*")
+
+
+def _bytes_when_quantised_at_load(quantize: str | None) -> float | None:
+    if quantize == "bitsandbytes":
+        return 0.5 + 4 / 64
+    return 1 if quantize and "8" in quantize else None

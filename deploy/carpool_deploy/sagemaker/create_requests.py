@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from carpool.errors import SetupError
@@ -15,7 +15,8 @@ from carpool_deploy.aws.names import name_prefix
 from carpool_deploy.bundles.bundle import Bundle
 from carpool_deploy.bundles.contents import Contents, gather, task_of
 from carpool_deploy.bundles.properties import LONG_TIMEOUT_SECONDS, jvm_pool_flag
-from carpool_deploy.planning.fit import choose_degree, has_gpus
+from carpool_deploy.bundles.requirements import on_endpoint
+from carpool_deploy.planning.fit import fit, has_gpus
 from carpool_deploy.sagemaker.deployment import VARIANT, Deployment
 from carpool_deploy.sagemaker.storage import Storage
 from carpool_deploy.terminal import say
@@ -45,7 +46,7 @@ def plan_model(account: Account, asked: Deployment, archive_only: bool = False) 
         task, with_weights = settings.task, False
     else:
         task = task_of(settings)
-        settings = _with_tensor_parallel_degree(settings, task, asked, bundle)
+        settings = _fitted(settings, task, asked, bundle)
     contents = gather(bundle, settings, task, asked.mode, with_weights, asked.network_isolation)
     as_prefix = contents.has_weights and not archive_only
     container: Json = {"Image": image, "Environment": _environment(contents, settings, asked)}
@@ -141,14 +142,11 @@ def _is_gated(model_id: str) -> bool:
     return False
 
 
-def _with_tensor_parallel_degree(
-    settings: Settings, task: str, asked: Deployment, bundle: Bundle
-) -> Settings:
+def _fitted(settings: Settings, task: str, asked: Deployment, bundle: Bundle) -> Settings:
     key = "tensor_parallel_degree"
     is_stated = key in asked.settings or f"option.{key}" in bundle.properties
     stated = settings.tensor_parallel_degree if is_stated or key in settings.changed() else None
-    degree = choose_degree(settings, task, asked.instance_type, stated)
-    return replace(settings, tensor_parallel_degree=degree)
+    return fit(settings, task, asked.instance_type, stated, on_endpoint(bundle.requirements))
 
 
 def _with_hashed_name(key: str, asked: Deployment, request: Json) -> Json:

@@ -124,7 +124,7 @@ class DjlProcess:
 
     def _environment(self, home: Path) -> dict[str, str]:
         # Settings from the environment are already in the file, below those from --set.
-        merged = {ENVIRONMENT_PREFIX + name.upper() for name in NAMES}
+        merged = {ENVIRONMENT_PREFIX + name.upper() for name in (*NAMES, *self._settings.changed())}
         environment = {
             name: value
             for name, value in os.environ.items()

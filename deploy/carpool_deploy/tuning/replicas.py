@@ -2,13 +2,22 @@
 
 import multiprocessing
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from carpool.errors import CarpoolError, SetupError
 from carpool.platform import imports
 from carpool.service.service import Service
 from carpool.settings import Settings
 from carpool_deploy.tuning.trial import Finished, Load, Sample, measure
+
+
+class Loaded(NamedTuple):
+    """What a copy has been loaded with."""
+
+    rows: int
+    tokens: int
+    on_gpu: bool
+    on_vllm: bool
 
 
 class Replicas:
@@ -24,10 +33,7 @@ class Replicas:
             theirs.close()
             self._links.append(ours)
             self._processes.append(process)
-        self.rows: int
-        self.tokens: int
-        self.on_gpu: bool
-        self.rows, self.tokens, self.on_gpu = self._answers()[0]
+        self.loaded: Loaded = self._answers()[0]
 
     def measure(self, load: Load) -> list[Finished] | None:
         for link in self._links:
@@ -59,7 +65,8 @@ def _serve(link: Connection, settings: Settings, sample: Sample) -> None:
     try:
         service = Service.load(settings)
         engine = service.engine
-        link.send((engine.max_rows, engine.max_tokens, choose_device(settings).type == "cuda"))
+        on_gpu, on_vllm = choose_device(settings).type == "cuda", service.settings.backend == "vllm"
+        link.send(Loaded(engine.max_rows, engine.max_tokens, on_gpu, on_vllm))
         while True:
             link.send(measure(service, sample, link.recv()))
     except CarpoolError as error:

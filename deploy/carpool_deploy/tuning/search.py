@@ -96,10 +96,13 @@ class Search:
     def _find_candidates(self, may_replicate: bool) -> None:
         """Loads one copy, to learn what there is to choose from."""
         free = resources.free_memory()
-        copies = self._load(1, "")
-        self._batch_caps = _powers_of_two(copies.rows)
-        self._token_budgets = [copies.tokens // part for part in (8, 4, 2, 1)]
-        if may_replicate and not copies.on_gpu and self._settings.tensor_parallel_degree == 1:
+        loaded = self._load(1, "").loaded
+        self._batch_caps = _powers_of_two(loaded.rows)
+        # vLLM's token budget is fixed at load, which takes minutes.
+        parts = (1,) if loaded.on_vllm else (8, 4, 2, 1)
+        self._token_budgets = [loaded.tokens // part for part in parts]
+        takes_the_machine = loaded.on_gpu or loaded.on_vllm
+        if may_replicate and not takes_the_machine and self._settings.tensor_parallel_degree == 1:
             room = free // max(1, 2 * (free - resources.free_memory()))
             self._replica_counts = _powers_of_two(
                 max(1, min(resources.cores(), room, _MOST_REPLICAS))

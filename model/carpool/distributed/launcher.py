@@ -1,25 +1,17 @@
 """One launch of the ranks: their processes, and the sockets that they wait on."""
 
-import os
 import signal
-import socket
-import struct
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 from carpool.platform import imports
-from carpool.platform.child_processes import die_with_parent
+from carpool.platform.child_processes import LOOPBACK_INTERFACES, die_with_parent, start_module
 
 # Once one rank has failed, the others get this long to finish or to fail too.
 _GRACE_SECONDS = 3
-_MPI_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
-
-_PYTHON = (sys.executable, "-P", "-m", imports.__name__)
 
 
 class RanksBroken(Exception):
@@ -34,22 +26,15 @@ class RankProcesses:
         self._links: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(degree):
-            ours, theirs = socket.socketpair()
-            # A stopped rank reads nothing, and a large plan would wait for it for ever.
-            limit = struct.pack("ll", max(1, round(send_timeout)), 0)
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-            with theirs:
-                process = subprocess.Popen(
-                    [*_PYTHON, f"{__package__}.worker", str(theirs.fileno())],
-                    env=_environment(rank, degree, threads),
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C is for the parent, which lets work finish.
-                    preexec_fn=die_with_parent(signal.SIGKILL),
-                )
+            process, link = start_module(
+                imports.__name__,
+                _variables(rank, degree, threads),
+                send_timeout,
+                f"{__package__}.worker",
+                preexec_fn=die_with_parent(signal.SIGKILL),
+            )
             self._processes.append(process)
-            self._links.append(Connection(ours.detach()))
+            self._links.append(link)
 
     def exchange(self, messages: Sequence[object], timeout: float | None) -> list[Any]:
         """Each rank's answer to its message. An answer may be an exception."""
@@ -85,18 +70,10 @@ class RankProcesses:
             process.wait()
 
 
-def _environment(rank: int, degree: int, threads: int) -> dict[str, str]:
-    # Under DJL's MPI mode, a rank must not take its parent's place in that world for its own.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
-    search_path = [str(Path(imports.__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    return inherited | {
-        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+def _variables(rank: int, degree: int, threads: int) -> dict[str, str]:
+    return LOOPBACK_INTERFACES | {
         "RANK": str(rank),
         "WORLD_SIZE": str(degree),
         "LOCAL_SIZE": str(degree),
         "OMP_NUM_THREADS": str(threads),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _DECIDED_BY_JAVA = (
     "model_id",
     "tensor_parallel_degree",
+    "pipeline_parallel_degree",
     "batch_size",
     "max_rolling_batch_size",
     "predict_timeout",

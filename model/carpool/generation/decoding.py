@@ -55,8 +55,7 @@ class SingleRow(Decoding):
         super().__init__(job, params, width=1)
         self._answer_index = answer_index
         self._grammar = grammar
-        self._answer = job.answers[answer_index]
-        self._output = OutputProcessor(self._answer, params)
+        self._output = OutputProcessor(job.answers[answer_index], params)
         self._history = params.logits_processor.initial_history
         self.proposer = NgramProposer()
         self.may_speculate = not grammar  # A grammar's mask for a later token is not known yet.
@@ -81,7 +80,7 @@ class SingleRow(Decoding):
         if self._grammar:
             self._grammar = self._grammar.advance(sampled.token)
         self._output.add(sampled, bool(self._grammar and self._grammar.is_complete))
-        if self._answer.finish_reason:
+        if self._output.has_ended:
             return None
         tokens = self.sequence.rows[0].tokens
         self._history = self._params.logits_processor.advance(self._history, tokens, sampled.token)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from carpool.engine import PassReport
-from carpool.errors import BadRequest, CarpoolError, Fault
+from carpool.errors import BadRequest, Fault
 from carpool.generation.decoding import Decoding
+from carpool.generation.grammars import NO_NEXT_TOKEN
 from carpool.generation.input_processor import InputProcessor
 from carpool.generation.profile import ModelProfile
-from carpool.generation.recovery import Failures, FaultIsolator
+from carpool.generation.recovery import Failures, FaultIsolator, as_input_error
 from carpool.generation.runner_loader import load_runner
 from carpool.generation.scheduler_choice import make_scheduler
 from carpool.generation.speculation import DraftTokens, propose_drafts
@@ -187,7 +188,7 @@ class GenerationEngine:
     ) -> None:
         try:
             if not any(rows):
-                raise BadRequest("the grammar and the parameters allow no next token")
+                raise BadRequest(NO_NEXT_TOKEN)
             if continuation := decoding.update(rows):
                 self.scheduler.append_tokens(decoding.sequence, *continuation)
                 self._isolator.after_token(decoding.sequence)
@@ -217,11 +218,7 @@ class GenerationEngine:
     def _fail(self, failures: Failures, report: PassReport) -> None:
         jobs = {self._by_sequence[sequence].job: error for sequence, error in failures.items()}
         for job, error in jobs.items():
-            if not isinstance(error, CarpoolError):
-                log.error("An input failed", exc_info=error)
-                name = type(error).__name__
-                error = CarpoolError(f"generation raised {name}; see the server's log")
-            job.error = error
+            job.error = as_input_error(error)
             self.cancel(job)
             report.changed[job] = None
 

@@ -13,12 +13,16 @@ from carpool.jobs.grammar import Grammar
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _REMEMBERED_GRAMMARS = 16
 
+NO_NEXT_TOKEN = "the grammar and the parameters allow no next token"
+
 
 class GrammarState:
     """A place in a grammar, and the tokens that may come next."""
 
-    def __init__(self, matcher: Any, is_shared: bool = False) -> None:
+    def __init__(self, matcher: Any, source: str, is_shared: bool = False) -> None:
         self._matcher = matcher
+        self.source = source
+        """The grammar in llguidance's own form."""
         self._is_shared = is_shared
         self.allowed: bytes = matcher.compute_bitmask()
         if matcher.is_error():
@@ -29,11 +33,14 @@ class GrammarState:
     def is_complete(self) -> bool:
         return bool(self._matcher.is_stopped())
 
+    def allows(self, token: int) -> bool:
+        return bool(self.allowed[token // 8] >> token % 8 & 1)
+
     def advance(self, token: int) -> "GrammarState":
         """Returns the next state. Only a grammar's start, which answers share, stays usable."""
         matcher = self._matcher.deep_copy() if self._is_shared else self._matcher
         matcher.consume_token(token)
-        return GrammarState(matcher)
+        return GrammarState(matcher, self.source)
 
 
 class GrammarCompiler:
@@ -55,8 +62,9 @@ class GrammarCompiler:
         from llguidance import LLMatcher
 
         try:
-            matcher = LLMatcher(self._load_vocabulary(), _source(grammar), log_level=0)
-            return GrammarState(matcher, is_shared=True)
+            source = _source(grammar)
+            matcher = LLMatcher(self._load_vocabulary(), source, log_level=0)
+            return GrammarState(matcher, source, is_shared=True)
         except BadRequest as error:
             return str(error)
         except ValueError as error:

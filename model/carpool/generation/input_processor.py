@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from carpool.generation import prompts
 from carpool.generation.beams import BeamSearch
 from carpool.generation.decoding import Decoding, SingleRow
-from carpool.generation.grammars import GrammarCompiler
+from carpool.generation.grammars import GrammarCompiler, GrammarState
 from carpool.generation.lengths import LengthLimit, fit
 from carpool.generation.merged_parameters import MergedParameters
 from carpool.generation.profile import ModelProfile
@@ -34,6 +34,13 @@ class InputProcessor:
         self._merged: WeakValueDictionary[int, MergedParameters] = WeakValueDictionary()
 
     def prepare(self, job: Job) -> list[Decoding]:
+        params, grammar = self.process(job)
+        if params.merged.num_beams > 1:
+            return [BeamSearch(job, params)]
+        return [SingleRow(job, params, index, grammar) for index in range(len(job.answers))]
+
+    def process(self, job: Job) -> tuple[SamplingParams, GrammarState | None]:
+        """Does what both back ends need, and gives the job its empty answers."""
         asked, profile = job.parameters, self._profile
         merged = self._merge(asked, is_chat=isinstance(job.prompt, Chat))
         may_truncate = self._settings.truncate if asked.truncate is None else bool(asked.truncate)
@@ -54,9 +61,7 @@ class InputProcessor:
         job.answers = [Answer() for _ in range(merged.num_answers)]
         if asked.return_full_text and not profile.is_encoder_decoder:
             job.prompt_text = job.prompt if isinstance(job.prompt, str) else profile.decode(whole)
-        if merged.num_beams > 1:
-            return [BeamSearch(job, params)]
-        return [SingleRow(job, params, index, grammar) for index in range(merged.num_answers)]
+        return params, grammar
 
     def limit(self, num_beams: int = 1) -> LengthLimit:
         """Returns the model's context, or less if that much would not fit in memory."""

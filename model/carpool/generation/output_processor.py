@@ -17,6 +17,10 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(params.profile.decode, params.start)
         self._stops = StopFilter(params.merged.stop_strings)
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._answer.finish_reason)
+
     def add(self, sampled: SampledToken, completes_grammar: bool = False) -> None:
         merged, token = self._params.merged, sampled.token
         reason: FinishReason | None = None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection
 
 from carpool.errors import CarpoolError, TooBig
+from carpool.plans.sampling import NOT_FINITE
 from carpool.platform.devices import is_out_of_memory
 from carpool.runner.base import RunnerLost
 from carpool.scheduler.backoff import BatchLimits, LimitBackoff
@@ -13,6 +14,14 @@ from carpool.scheduler.sequence import Sequence
 log = logging.getLogger(__name__)
 
 Failures = dict[Sequence, Exception]
+
+
+def as_input_error(error: Exception) -> CarpoolError:
+    """What a caller may be told. An unexpected error's own text goes only to the log."""
+    if isinstance(error, CarpoolError):
+        return error
+    log.error("An input failed", exc_info=error)
+    return CarpoolError(f"generation raised {type(error).__name__}; see the server's log")
 
 
 class FaultIsolator:
@@ -66,8 +75,7 @@ class FaultIsolator:
         """The NaN may have come from a shared prefix or a neighbour, so it gets a try without."""
         self._scheduler.discard_kv(sequence)
         if not sequence.reuses_prefixes:
-            message = "the model's scores for this input are not finite; try a wider dtype"
-            return {sequence: CarpoolError(message)}
+            return {sequence: CarpoolError(NOT_FINITE)}
         sequence.is_suspect, sequence.reuses_prefixes = True, False
         return {}
 

@@ -17,6 +17,7 @@ class SamplingParams:
         self.profile = profile = merged.profile
         self.seed = seed
         self.max_new = lengths.max_new
+        self.min_new = lengths.min_new
         self.source = lengths.prompt if profile.is_encoder_decoder else []
         self.start = _decoder_start(profile) if profile.is_encoder_decoder else lengths.prompt
         """The tokens that the decoder has before the answer begins."""

@@ -58,6 +58,13 @@ def locate(model_id: str, only_json: bool = False) -> str:
     return model_id
 
 
+def is_unknown_to_transformers(config: Any) -> bool:
+    """Whether the config is only the file's values, as no class of its type exists."""
+    from transformers import PreTrainedConfig
+
+    return type(config) is PreTrainedConfig
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's files, and the loaders that read them.
@@ -177,8 +184,14 @@ class Checkpoint:
         return any(self.find_file(name, trust_cache=True) for name in _MODEL_WEIGHTS)
 
     def _base_config(self) -> Any:
-        from transformers import AutoConfig
+        from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
+        stored = self.read_json("config.json", trust_cache=True) or {}
+        is_causal = any(name.endswith("ForCausalLM") for name in stored.get("architectures") or ())
+        is_known = stored.get("model_type") in CONFIG_MAPPING or "auto_map" in stored
+        # vLLM has some models that transformers lacks, and their sizes have the usual names.
+        if is_causal and not is_known and "vocab_size" in stored:
+            return PreTrainedConfig(**stored)
         return self._load(AutoConfig)
 
     def _adapter_weights(self) -> Path | None:

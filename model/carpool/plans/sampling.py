@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 TokenArray = NDArray[np.int64]
 
+LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+NOT_FINITE = "the model's scores for this input are not finite; try a wider dtype"
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingFilters:

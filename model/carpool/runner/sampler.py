@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from carpool.kernels.cpu.sampling import sample_tokens
-from carpool.plans.sampling import SampledToken, SampledTokens, SamplingMetadata
+from carpool.plans.sampling import LEAST_LOGPROB, SampledToken, SampledTokens, SamplingMetadata
 from carpool.platform.devices import upload
 from carpool.runner.beam_candidates import beam_candidates
 from carpool.runner.filters import cost_class, filtered_scores
@@ -15,7 +15,6 @@ from carpool.runner.noise import gumbel_noise
 from carpool.runner.penalties import apply_penalties
 from carpool.runner.ranking import largest
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _NATIVE = "native"
 
 
@@ -101,7 +100,7 @@ def _read_tables(
     for row_value, token, score, logprob in token_table:
         row = int(row_value)
         if (result := results[row]) is not None and math.isfinite(score):
-            reported = max(logprob, _LEAST_LOGPROB) if sampling[row].with_logprob else None
+            reported = max(logprob, LEAST_LOGPROB) if sampling[row].with_logprob else None
             result.append(SampledToken(int(token), score, reported, alternatives[row]))
     return results
 
@@ -109,4 +108,4 @@ def _read_tables(
 def _alternatives(top: list[float], count: int) -> tuple[tuple[int, float], ...]:
     """`top` has the likeliest tokens, and then as many log-probabilities."""
     logprobs = top[len(top) // 2 :]
-    return tuple((int(top[n]), max(logprobs[n], _LEAST_LOGPROB)) for n in range(count))
+    return tuple((int(top[n]), max(logprobs[n], LEAST_LOGPROB)) for n in range(count))

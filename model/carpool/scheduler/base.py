@@ -52,7 +52,7 @@ class Scheduler(ABC):
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}
         """The oldest comes first."""
-        self._waiting = WaitingQueue()
+        self._waiting: WaitingQueue[Sequence] = WaitingQueue()
         self._slots: Counter[int] = Counter()
         self._wide: Sequence | None = None
         self._overtaken: Sequence | None = None

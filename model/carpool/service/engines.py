@@ -1,8 +1,13 @@
-"""Starts the engine that a model's task calls for."""
+"""Starts the engine that a model's task and the `backend` setting call for."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
+import torch
+
+from carpool.backends.choice import INSTALL_VLLM, Machine, choose_backend
+from carpool.backends.vllm.degrees import degree_problem, working_degrees
 from carpool.engine import Engine
 from carpool.errors import SetupError
 from carpool.jobs.task_names import GENERATED_TEXT_KEYS
@@ -11,15 +16,55 @@ from carpool.settings import Settings
 from carpool.tasks.engine import OnePassEngine
 from carpool.tasks.registry import load_task, task_name
 
+log = logging.getLogger(__name__)
+
 
 def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
-    """Returns the engine, and the settings with the task filled in."""
+    """Returns the engine, and the settings with the task and the back end filled in."""
     checkpoint = Checkpoint.find(settings)
     settings = replace(settings, task=task_name(checkpoint, settings))
+    generates = settings.task in GENERATED_TEXT_KEYS
+    if generates and settings.shapes:
+        raise SetupError(f"shapes is for models that answer in one pass, not for {settings.task}")
+    config, machine = checkpoint.config() if generates else None, Machine.local(settings)
+    choice = choose_backend(config, settings, machine)
+    settings = replace(settings, backend=choice.backend)
+    log.log(logging.WARNING if choice.advice else logging.INFO, "Using %s", choice)
+    if choice.backend == "vllm":
+        from carpool.backends.vllm.engine import VllmEngine
+
+        settings = _for_vllm(config, settings, machine)
+        return VllmEngine(checkpoint, settings), settings
+    try:
+        return _carpool_engine(checkpoint, settings), settings
+    except SetupError as error:
+        if choice.advice and not machine.has_module("vllm"):
+            raise SetupError(f"{error}; or use vLLM ({INSTALL_VLLM})") from error
+        raise
+
+
+def _carpool_engine(checkpoint: Checkpoint, settings: Settings) -> Engine[Any]:
+    if settings.quantize not in (None, "int8"):
+        raise SetupError(f"Carpool's engine has quantize=int8, and not {settings.quantize}")
+    if settings.batch_invariant:
+        raise SetupError("batch_invariant is a mode of vLLM's; set backend=vllm, or leave it unset")
     if settings.task not in GENERATED_TEXT_KEYS:
-        return OnePassEngine(load_task(checkpoint, settings), settings), settings
+        return OnePassEngine(load_task(checkpoint, settings), settings)
     from carpool.generation.engine import GenerationEngine
 
-    if settings.shapes:
-        raise SetupError(f"shapes is for models that answer in one pass, not for {settings.task}")
-    return GenerationEngine(checkpoint, settings), settings
+    return GenerationEngine(checkpoint, settings)
+
+
+def _for_vllm(config: Any, settings: Settings, machine: Machine) -> Settings:
+    """Returns the settings with the degree as a number."""
+    if settings.max_latency_ms:
+        log.warning("The vllm back end does not use max_latency_ms; lower max_batch_tokens instead")
+    degree = settings.tensor_parallel_degree
+    if degree == "max":
+        first = int(settings.device.partition(":")[2] or 0)
+        gpus = torch.cuda.device_count() - first if machine.capability else 1
+        degree = working_degrees(config, gpus // settings.pipeline_parallel_degree)[-1]
+    elif problem := degree_problem(config, degree):
+        working = ", ".join(map(str, working_degrees(config, 2 * degree)))
+        raise SetupError(f"{problem}; degrees that work: {working}")
+    return replace(settings, tensor_parallel_degree=degree)

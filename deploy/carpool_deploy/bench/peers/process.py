@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -11,8 +12,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from carpool.backends.vllm import options as vllm_options
 from carpool.errors import SetupError
 from carpool.platform.child_processes import die_with_parent
+from carpool.platform.resources import cores
+from carpool.settings import Settings
 from carpool_deploy.bench.peers import environment, exporter
 from carpool_deploy.bench.peers.driver import Options
 from carpool_deploy.bench.workloads import Item
@@ -30,7 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return self.precision not in ("f16", "float32")
+        return self.precision not in ("f16", "bfloat16", "float16", "float32", "auto")
 
     @property
     def needs_export(self) -> bool:
@@ -48,6 +52,8 @@ class Peer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=_vllm_environment() if entry.engine == "vllm" else None,
+            start_new_session=True,
             preexec_fn=die_with_parent(signal.SIGKILL),
         )
 
@@ -64,8 +70,8 @@ class Peer:
         return list(answers)
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self._process:
-            self._process.kill()
+        with suppress(BrokenPipeError, ProcessLookupError), self._process:
+            os.killpg(self._process.pid, signal.SIGKILL)  # On a GPU, vLLM has children.
 
     def _call(self, **request: object) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -77,13 +83,20 @@ class Peer:
         return json.loads(line)
 
 
+def _vllm_environment() -> dict[str, str]:
+    threads = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(cores())}
+    return threads | os.environ | vllm_options.environment(Settings())
+
+
 @contextmanager
 def start_peers(checkpoint: str, entries: Sequence[Entry]) -> Iterator[list[Peer]]:
-    engines = sorted({entry.engine for entry in entries})
-    python = environment.install(engines)
+    """vLLM is the one in this environment, and reads the checkpoint as it is."""
+    engines = sorted({entry.engine for entry in entries} - {"vllm"})
+    python = environment.install(engines) if engines else Path(sys.executable)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        Path(folder, "checkpoint").write_text(checkpoint)
         convert = [str(python), "-m", "carpool_deploy.bench.peers.convert", checkpoint, folder]
-        if subprocess.run([*convert, *engines], stdout=sys.stderr).returncode:
+        if engines and subprocess.run([*convert, *engines], stdout=sys.stderr).returncode:
             raise SetupError("the model could not be converted for the peers; the reason is above")
         if any(entry.needs_export for entry in entries):
             Path(folder, "openvino").symlink_to(exporter.exported(checkpoint))

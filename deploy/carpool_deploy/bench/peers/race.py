@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from carpool.errors import SetupError
@@ -33,6 +34,8 @@ ENTRIES = (
     Entry("ctranslate2", "int8"),
     Entry("ctranslate2", "float32"),
 )
+# vLLM has a build for each kind of device, so it races only if the user has installed one.
+VLLM_ENTRIES = (Entry("vllm", "bfloat16"), Entry("vllm", "float32"))
 _IS_QUANTIZED = {"carpool": False, "carpool int8": True}
 _COLD_PREFIX = WORKLOADS["shared_prefix"]
 _WARM_PREFIX = replace(_COLD_PREFIX, name="warm_prefix", is_warmed=True)
@@ -44,12 +47,15 @@ def measure(
     overrides: dict[str, object],
     workloads: list[Workload],
     runs: int,
-    entries: Sequence[Entry] = ENTRIES,
+    entries: Sequence[Entry] | None = None,
 ) -> Figures:
     settings = bench_settings({"device": "cpu", **overrides})
     config = Checkpoint.find(settings).config()
     if config.model_type != "llama":
         raise SetupError("--peers converts Llama models only; choose another --model")
+    if settings.backend == "vllm":
+        raise SetupError("--peers races Carpool's own engine; for backend=vllm, use --vllm")
+    entries = entries or _available_entries()
     if _COLD_PREFIX in workloads:
         workloads = [*workloads, _WARM_PREFIX]
     with ExitStack() as stack:
@@ -80,6 +86,13 @@ def measure(
         "geometric_mean": means,
         "in_mean": in_mean,
     }
+
+
+def _available_entries() -> Sequence[Entry]:
+    if find_spec("vllm"):
+        return (*ENTRIES, *VLLM_ENTRIES)
+    say("vLLM is left out, as this environment has none; install its build for CPUs to race it.")
+    return ENTRIES
 
 
 class _Race:

@@ -25,6 +25,10 @@ def _load_driver(folder: Path, engine: str, precision: str) -> Driver:
         from carpool_deploy.bench.peers.openvino_driver import OpenVinoDriver
 
         return OpenVinoDriver(folder, precision)
+    if engine == "vllm":
+        from carpool_deploy.bench.peers.vllm_driver import VllmDriver
+
+        return VllmDriver(folder, precision)
     if engine == "llama.cpp":
         from carpool_deploy.bench.peers.llama_cpp_driver import LlamaCppDriver
 

@@ -1,0 +1,1 @@
+"""Which back end generates text, and the adapter for the one that is not Carpool's own."""

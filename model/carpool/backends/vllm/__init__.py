@@ -1,0 +1,1 @@
+"""vLLM behind the `Engine` protocol. Only its own child process imports it."""

@@ -1,0 +1,18 @@
+"""What the tests of the vllm back end share. They run with `make test-vllm`."""
+
+from support import tiny_models
+
+# Compiling would take minutes. Blocks of 16 tokens are what Carpool's own engine has.
+QUICK = {"backend": "vllm", "enforce_eager": True, "block_size": 16}
+QUICK |= {"kv_cache_mb": 512, "max_batch_tokens": 512}
+HTTP_SUITE = [
+    f"test_{name}.py"
+    for name in ("client", "data_sets", "invocations", "langchain", "openai", "streaming")
+]
+
+
+def save_tiny_llama(folder, **changes):
+    """vLLM's CPU attention takes no heads as small as the other tiny models'."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_key_value_heads": 2}
+    tiny_models.save("llama", folder, **(sizes | {"initializer_range": 0.2} | changes))
+    return str(folder)
