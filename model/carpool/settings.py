@@ -219,7 +219,7 @@ def resolve(overrides: Mapping[str, object], properties: Mapping[str, object]) -
     if settings.backend != "vllm":  # Otherwise they are checked against vLLM's own list.
         for key in others:
             if key in overrides:
-                hint = "" if nearest(key, NAMES) else "; vLLM's options need backend=vllm"
+                hint = "" if nearest(key, NAMES, 0.85) else "; vLLM's options need backend=vllm"
                 raise SetupError(unknown("setting", key, NAMES) + hint)
             # The file and the environment also hold others' keys, so only a near miss gets a word.
             if nearest(key, NAMES, cutoff=0.8):

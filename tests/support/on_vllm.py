@@ -1,6 +1,9 @@
 """What the tests of the vllm back end share. They run with `make test-vllm`."""
 
+import psutil
+
 from support import tiny_models
+from support.servers import is_gone
 
 # Compiling would take minutes. Blocks of 16 tokens are what Carpool's own engine has.
 QUICK = {"backend": "vllm", "enforce_eager": True, "block_size": 16}
@@ -16,3 +19,10 @@ def save_tiny_llama(folder, **changes):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_key_value_heads": 2}
     tiny_models.save("llama", folder, **(sizes | {"initializer_range": 0.2} | changes))
     return str(folder)
+
+
+def vllm_processes(pid):
+    """The process that holds vLLM under `pid`, followed by its engine core and workers."""
+    living = [child for child in psutil.Process(pid).children(recursive=True) if not is_gone(child)]
+    *_, leader = [child for child in living if "backends.vllm.worker" in " ".join(child.cmdline())]
+    return [leader, *leader.children(recursive=True)]
