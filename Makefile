@@ -74,7 +74,7 @@ lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --all-extras --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command 'make lock' --output-file requirements.lock pyproject.toml
 
-docs: .venv/.base
+docs: .venv/.all
 	PYTHONPATH=tests $(BIN)/python tests/unit/test_docs.py
 
 # Runs on the machine's own Python, installs nothing and downloads nothing.

@@ -57,6 +57,11 @@ def test_carpools_settings_become_their_counterparts(read):
     assert "max_num_seqs is overruled" in warning
 
 
+def test_several_nodes_use_rays_executor_and_torchs_own_store(read):
+    arguments, _ = read({"distributed_executor_backend": "ray"}, pipeline_parallel_degree=2)
+    assert (arguments.distributed_executor_backend, arguments.worker_extension_cls) == ("ray", "")
+
+
 def test_a_key_for_another_program_only_gets_a_warning(read):
     assert read({"team": "search"})[1] == [
         "Ignoring team, which neither Carpool nor vLLM's engine uses"

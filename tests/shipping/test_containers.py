@@ -13,13 +13,14 @@ from carpool_deploy.sagemaker.create_requests import server_environment
 from support.names import ROOT
 
 DEPLOY = ROOT / "deploy"
-MANIFESTS = sorted((DEPLOY / "kubernetes").glob("*.yaml"))
+MANIFESTS = sorted((DEPLOY / "kubernetes").rglob("*.yaml"))
+NODES = DEPLOY / "kubernetes" / "several-nodes"
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        ["hadolint", DEPLOY / "Dockerfile"],
+        ["hadolint", DEPLOY / "Dockerfile", NODES / "Dockerfile"],
         ["check-jsonschema", "--builtin-schema=vendor.compose-spec", DEPLOY / "compose.yaml"],
         ["kubernetes-validate", "--strict", *MANIFESTS],
     ],
@@ -36,6 +37,18 @@ def test_the_image_is_set_up_as_an_endpoint_is():
     assigned = dict(re.findall(r"\b([A-Z_]+)=(\S+)", dockerfile))
     assert server_environment(Bundle.open(ROOT).properties).items() <= assigned.items()
     assert assigned["IMAGE"] == image_uri("us-east-1")
+
+
+def test_several_nodes_have_a_gpu_for_each_rank_and_the_same_image():
+    head, workers = (
+        yaml.safe_load((NODES / name).read_text())["spec"] for name in ("head.yaml", "workers.yaml")
+    )
+    containers = [each["template"]["spec"]["containers"][0] for each in (head, workers)]
+    variables = {variable["name"]: variable.get("value") for variable in containers[0]["env"]}
+    gpus = {container["resources"]["limits"]["nvidia.com/gpu"] for container in containers}
+    assert gpus == {variables["OPTION_TENSOR_PARALLEL_DEGREE"]}
+    assert int(variables["OPTION_PIPELINE_PARALLEL_DEGREE"]) == 1 + workers["replicas"]
+    assert f"IMAGE={image_uri('us-east-1')}" in (NODES / "Dockerfile").read_text()
 
 
 def test_variables_name_real_settings_and_compose_binds_loopback():

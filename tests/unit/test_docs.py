@@ -1,12 +1,16 @@
-"""The docs' tables follow the code. Run this file to rewrite the settings page."""
+"""The docs' tables follow the code. Run this file to rewrite them."""
 
 import re
+
+import pytest
 
 from carpool.jobs.parameters import Parameters
 from carpool.settings import SETTINGS
 from support.names import ROOT
+from support.vllm_differences import differences_table
 
 SETTINGS_PAGE = ROOT / "docs" / "settings.md"
+VLLM_PAGE = ROOT / "docs" / "vllm.md"
 HEADER = "| Setting | Default | Meaning |\n|---|---|---|\n"
 
 
@@ -22,8 +26,19 @@ def settings_page():
     return SETTINGS_PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
 
 
-def test_the_settings_page_is_current():
-    assert SETTINGS_PAGE.read_text() == settings_page(), "run: make docs"
+def vllm_page():
+    between_marks = re.compile(r"(?<=<!-- differences -->\n).*(?=<!-- end -->)", re.DOTALL)
+    page, count = between_marks.subn(lambda _: f"\n{differences_table()}\n", VLLM_PAGE.read_text())
+    assert count == 1
+    return page
+
+
+GENERATED = {SETTINGS_PAGE: settings_page, VLLM_PAGE: vllm_page}
+
+
+@pytest.mark.parametrize("page", GENERATED, ids=lambda page: page.name)
+def test_a_generated_table_is_current(page):
+    assert page.read_text() == GENERATED[page](), "run: make docs"
 
 
 def test_every_parameter_is_documented():
@@ -43,4 +58,5 @@ def test_links_lead_somewhere():
 
 
 if __name__ == "__main__":
-    SETTINGS_PAGE.write_text(settings_page())
+    for page, generate in GENERATED.items():
+        page.write_text(generate())

@@ -4,14 +4,17 @@ import shutil
 import statistics
 import sys
 from contextlib import ExitStack
+from functools import partial
 
+from carpool.api import Model
 from carpool.errors import SetupError
 from carpool.models.checkpoint import Checkpoint
+from carpool.service.service import Service
 from carpool_deploy.bench import over_http
 from carpool_deploy.bench.peers.process import Entry, start_peers
 from carpool_deploy.bench.report import Figures
-from carpool_deploy.bench.timing import bench_settings, carpool_contender, load, timed
-from carpool_deploy.bench.workloads import Contender, Workload
+from carpool_deploy.bench.timing import bench_settings, timed
+from carpool_deploy.bench.workloads import Contender, Item, Workload
 from carpool_deploy.local_server import LocalServer
 
 _BARE = "bare_vllm"
@@ -25,7 +28,9 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
     checkpoint = Checkpoint.find(settings)
     vocabulary = checkpoint.config().get_text_config().vocab_size
     with ExitStack() as stack:
-        ours = {"in_process": carpool_contender(stack.enter_context(load(settings)))}
+        service = Service.load(settings)
+        stack.callback(service.close)
+        ours: dict[str, Contender] = {"in_process": partial(_generate, service)}
         if shutil.which("djl-serving"):
             flags = [f"--set={key}={value}" for key, value in settings.changed().items()]
             server = stack.enter_context(LocalServer("--djl", *flags, output=sys.stderr))
@@ -35,6 +40,15 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
         contenders = {_BARE: lambda items: sum(map(len, peer.generate(items))), **ours}
         rows = {each.name: _compare(contenders, each, runs, vocabulary) for each in workloads}
     return {"model": settings.model_name, "workloads": rows}
+
+
+def _generate(service: Service, items: list[Item]) -> int:
+    """It asks for no details, since bare vLLM computes no log-probabilities either."""
+    before = service.metrics.generated_tokens
+    lengths = [{"max_new_tokens": item.new_tokens} for item in items]
+    prompts = [item.prompt for item in items]
+    Model(service).generate(prompts, lengths, do_sample=False, ignore_eos=True)
+    return service.metrics.generated_tokens - before
 
 
 def _compare(

@@ -29,9 +29,13 @@ class Search:
     def __init__(
         self, settings: Settings, sample: Sample, budget: float, goal_ms: float | None
     ) -> None:
+        fixed_tokens = settings.max_batch_tokens if settings.backend == "vllm" else None
         # The sample is sent over and over, and must not be found in the cache.
         self._settings = replace(
-            settings, prefix_caching=False, max_batch_inputs=_MOST_ROWS, max_batch_tokens=None
+            settings,
+            prefix_caching=False,
+            max_batch_inputs=_MOST_ROWS,
+            max_batch_tokens=fixed_tokens,
         )
         self._sample, self._budget = sample, budget
         self._is_dynamic = settings.batch_size > 1

@@ -37,6 +37,7 @@ class Metrics:
         self._admission = admission
         self._engine = engine
         self.on_summary: Callable[[Figures], None] = lambda figures: None
+        self.generated_tokens = 0
         self._timeline: deque[dict[str, Any]] = deque(maxlen=_TIMELINE_STEPS)
         self._step_numbers = itertools.count(1)
         self._first_token_at: dict[Job, float] = {}
@@ -116,6 +117,7 @@ class Metrics:
         self._count("prompt_tokens", job.prompt_tokens)
         self._count("prefix_hit_tokens", job.cached_tokens)
         self._count("generated_tokens", sum(lengths))
+        self.generated_tokens += sum(lengths)
         if first_token_at and max(lengths, default=0) > 1:
             gap = (time.monotonic() - first_token_at) / (max(lengths) - 1)
             self._observe("time_per_token_seconds", gap)

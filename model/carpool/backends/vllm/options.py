@@ -54,6 +54,8 @@ def engine_options(launch: Launch, known: Collection[str], warn: Callable[[str],
     options = {name: value for name, value in _DEFAULTS.items() if name in known}
     if not settings.allow_pickle:
         options["load_format"] = "safetensors"
+    if not spans_nodes(settings):
+        options["worker_extension_cls"] = f"{__package__}.rendezvous.WorkerExtension"
     passed = _passed_through(settings, known, warn)
     counterparts = _counterparts(settings)
     for name in passed.keys() & counterparts.keys():

@@ -16,7 +16,7 @@ _LEAST_TEMPERATURE = 0.01
 # vLLM's newer model runner checks these two only on the device's side, and dies past them.
 _MOST_BIASES = 1024
 _MOST_BANNED_ENDINGS = 128
-_UNSUPPORTED_DEFAULTS = (
+UNSUPPORTED_DEFAULTS = (
     "begin_suppress_tokens",
     "encoder_no_repeat_ngram_size",
     "forced_bos_token_id",
@@ -87,7 +87,7 @@ REFUSALS = (
 
 def check_defaults(profile: ModelProfile) -> None:
     """Refuses a generation config that vLLM cannot apply, and that no request can switch off."""
-    names = [name for name in _UNSUPPORTED_DEFAULTS if profile.defaults.get(name)]
+    names = [name for name in UNSUPPORTED_DEFAULTS if profile.defaults.get(name)]
     if any(len(word) > 1 for word in profile.defaults.get("bad_words_ids", ())):
         names.append("bad_words_ids")
     if names:

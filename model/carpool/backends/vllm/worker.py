@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
 from vllm import SamplingParams, __version__
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -71,7 +72,7 @@ class _Relay:
         launch = self._link.recv()
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            with as_setup_error("vLLM cannot load the model"):
+            with as_setup_error("vLLM cannot load the model", _load_cause):
                 loaded = self._load(launch)
                 await self._warm_up()
         except CarpoolError as error:
@@ -187,6 +188,13 @@ def _sampled_tokens(completion: Any, num_alternatives: int | None) -> list[Sampl
         likeliest = sorted(logprobs.items(), key=lambda pair: -pair[1])[:num_alternatives]
         tokens.append(SampledToken(token, 0.0, logprobs[token], tuple(likeliest)))
     return tokens
+
+
+def _load_cause(error: Exception) -> str:
+    """The first line of a config's error would only count its mistakes."""
+    if isinstance(error, ValidationError):
+        return " ".join(error.errors()[0]["msg"].removeprefix("Value error, ").split())
+    return first_line(error)
 
 
 def _as_carpool_error(error: Exception) -> CarpoolError:
