@@ -99,8 +99,8 @@ def test_a_plan_for_70b_needs_only_the_config(tmp_path, capsys):
 def test_a_plan_for_a_quantised_7b(tmp_path):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128}
     t4 = plan_for(tmp_path, quantization_config=awq)[1]["ml.g4dn.12xlarge"]
-    assert (t4["fits"], t4["dtype"], t4["degree"]) == (True, "float16", 1)
-    assert 3.5 * GIB < t4["weight_bytes_per_gpu"] < 3.8 * GIB
+    assert (t4["fits"], t4["dtype"], t4["backend"], t4["degree"]) == (True, "float16", "vllm", 2)
+    assert 3.5 * GIB < 2 * t4["weight_bytes_per_gpu"] < 3.8 * GIB
 
 
 def test_the_plan_command():

@@ -136,6 +136,18 @@ def test_broken_hooks_stop_the_load(tiny, tmp_path, source, message):
         load_service(tiny(), bundle_with_hooks(tmp_path, source))
 
 
+def test_a_period_in_which_an_input_ended_without_a_pass_is_summed_up(tiny, monkeypatch, caplog):
+    service = load_service(tiny())
+    caplog.set_level(logging.INFO, "carpool")
+    monkeypatch.setattr(metrics, "SUMMARY_SECONDS", 0)
+    (job,) = submit(service, ask("a", max_new_tokens=99, ignore_eos=True, deadline_ms=1e6)).jobs
+    for _ in range(4):
+        service.step()
+    service._deadlines[job] = 0
+    service.step()
+    assert caplog.messages[-1].startswith("1 inputs answered")
+
+
 def test_the_log_sums_up_activity_without_prompts(tiny, monkeypatch, caplog):
     service = load_service(tiny())
     caplog.set_level(logging.DEBUG, "carpool")

@@ -42,8 +42,8 @@ def test_packed_and_padded_models_alike(tiny, name, degree):
 @pytest.mark.parametrize(
     ("name", "degree", "message"),
     [
-        (SMOL, 4, "3 KV heads; degrees that work: 1, 2, 3$"),
-        (GPT2, 2, "cannot split gpt2 models; degrees that work: 1$"),
+        (SMOL, 4, "3 KV heads; degrees that work: 1, 2, 3; or use vLLM"),
+        (GPT2, 2, "cannot split gpt2 models; degrees that work: 1; or use vLLM"),
     ],
 )
 def test_a_degree_that_the_model_cannot_take(name, degree, message):

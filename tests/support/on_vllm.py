@@ -24,5 +24,7 @@ def save_tiny_llama(folder, **changes):
 def vllm_processes(pid):
     """The process that holds vLLM under `pid`, followed by its engine core and workers."""
     living = [child for child in psutil.Process(pid).children(recursive=True) if not is_gone(child)]
-    *_, leader = [child for child in living if "backends.vllm.worker" in " ".join(child.cmdline())]
+    leaders = [child for child in living if "backends.vllm.worker" in " ".join(child.cmdline())]
+    # A test's own comes before that of a server which other tests share.
+    *_, leader = [child for child in leaders if child.ppid() == pid] or leaders
     return [leader, *leader.children(recursive=True)]

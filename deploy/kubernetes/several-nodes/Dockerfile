@@ -7,6 +7,8 @@ WORKDIR /opt/carpool
 COPY pyproject.toml README.md LICENSE requirements.txt serving.properties ./
 COPY model model
 COPY deploy/carpool_deploy deploy/carpool_deploy
+# This is the checkout, whose pyproject.toml has the versions.
+# hadolint ignore=DL3013
 RUN pip3 install --no-cache-dir '.[ray]'
 
 WORKDIR /

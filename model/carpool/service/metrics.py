@@ -154,7 +154,7 @@ class Metrics:
             "TimeToFirstToken.Milliseconds": mean("time_to_first_token_seconds") * 1000,
             "TimePerToken.Milliseconds": mean("time_per_token_seconds") * 1000,
             "QueuedInputs.Count": self._admission.waiting_inputs,
-            "KvUsed.Percent": self._period["kv"] * 100,
+            "KvUsed.Percent": self._period.get("kv", 0) * 100,
             "PrefixHitTokens.Count": counts["prefix_hit_tokens"],
             "Preemptions.Count": counts["preemptions"],
             "Errors.Count": counts["errors"],
