@@ -91,6 +91,11 @@ class SetupError(CarpoolError):
 class Mismatch(Exception):
     """A fast path has failed its self-check. The message says how."""
 
+    @classmethod
+    def unless(cls, is_right: bool, message: str) -> None:
+        if not is_right:
+            raise cls(message)
+
 
 class NotApplicable(Exception):
     """A fast path does not suit this model or machine. The message says why."""

@@ -68,7 +68,10 @@ class Settings:
         "such as `fp8` or `awq`, is one of vLLM's methods.",
     )
     batch_invariant: bool | None = _setting(
-        None, "vLLM on a GPU: give the same bits whatever shares the batch, more slowly."
+        None,
+        "Give [the same bits](gpus.md#batch-invariance) whatever shares the batch. `true` fails "
+        "the load where that cannot be had. Unset: on for Carpool's engine on a GPU where it can "
+        "be, and off for vLLM.",
     )
     threads: int | None = _setting(
         None, "CPU threads, over all ranks. Unset: one per core.", ge=1, le=4096
@@ -81,6 +84,9 @@ class Settings:
     )
     rank_timeout: float = _setting(
         20, "Seconds that ranks may take over one pass before they count as hung.", gt=0
+    )
+    rank_load_timeout: float = _setting(
+        1800, "Seconds that ranks may take to load, at the start or at a restart.", gt=0, le=86_400
     )
 
     max_model_len: int | None = _setting(
@@ -153,8 +159,10 @@ class Settings:
     prepack_weights: bool = _setting(
         True, "CPU: lay weights out for torch's own kernels, where those run."
     )
-    triton_attention: bool = _setting(True, "GPU: read and write KV blocks with Triton kernels.")
-    cuda_graphs: bool = _setting(True, "GPU: replay decode passes as CUDA graphs.")
+    triton_attention: bool = _setting(
+        True, "GPU: use Triton kernels for attention, for the steps of lean layers, and to sample."
+    )
+    cuda_graphs: bool = _setting(True, "GPU: replay small passes as CUDA graphs.")
 
     batch_size: int = _setting(
         1, "DJL: requests per dynamic batch. `--djl dynamic` makes it 8.", ge=1, le=999

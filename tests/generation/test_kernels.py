@@ -17,7 +17,7 @@ from carpool.kernels.cpu import library
 from carpool.layers.int8_linear import Int8Linear
 from carpool.layers.native_gelu import NativeGelu
 from carpool.layers.native_linear import NativeLinear
-from carpool.models.native_llama import NativeLlama
+from carpool.models.native_forward import NativeForward
 from carpool.plans.blocks import BLOCK_SIZE
 from carpool.plans.forward import PackedPlan, Span
 from carpool.runner import ranking
@@ -123,7 +123,7 @@ HEADS = [
 def test_attention_equals_transformers_and_chunking_changes_no_bit(tmp_path, name, shape):
     tiny_models.save(name, tmp_path, initializer_range=0.1, **shape)
     packed = load_service(str(tmp_path)).engine.runner.model
-    assert isinstance(packed.forward, NativeLlama)
+    assert isinstance(packed.forward, NativeForward)
     tokens, blocks = random.Random(0).choices(range(10, 200), k=203), list(range(13, 0, -1))
 
     @torch.inference_mode()

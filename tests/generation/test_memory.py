@@ -3,16 +3,16 @@ import logging
 
 import pytest
 import torch
+from gpu.benchmark import LLAMA_2_7B
 from transformers import AutoConfig
 
 import carpool
 from carpool.platform import resources
 from carpool.platform.units import GIB, MIB
-from carpool.runner import builder
+from carpool.runner import memory
 from carpool.settings import Settings
 from carpool_deploy.planning.footprint import Footprint
 from carpool_deploy.planning.plan import make_plan, show
-from gpu.benchmark import LLAMA_2_7B
 from support import commands, tiny_models
 from support.in_process import load_service, shared_service
 from support.names import GPT2, SMOL, T5
@@ -54,14 +54,14 @@ def test_a_128k_model_starts_in_little_memory_and_says_what_fits(tmp_path, monke
 
 @pytest.mark.parametrize("path", [{}, {"packing": False}])
 def test_a_worst_pass_that_does_not_fit_lowers_the_limits_at_load(tiny, monkeypatch, path):
-    real = builder.run_plan
+    real = memory.sample
 
-    def run_plan(model, plan, draws):
-        if len(draws) > 16:
+    def sample(logits, *others):
+        if len(logits) > 16:
             raise torch.OutOfMemoryError
-        return real(model, plan, draws)
+        return real(logits, *others)
 
-    monkeypatch.setattr(builder, "run_plan", run_plan)
+    monkeypatch.setattr(memory, "sample", sample)
     assert load_service(tiny(), **path).engine.max_rows == 16
 
 

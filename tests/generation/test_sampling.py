@@ -83,12 +83,12 @@ def test_the_native_kernel_draws_the_same_tokens(samplings, seed, vocab):
     ]
     rows = 3 * torch.randn(len(draws), vocab, generator=torch.Generator().manual_seed(seed))
     rows[::2, ::3] = -math.inf
-    ours, plain = (sample(rows.clone(), draws, natively) for natively in (True, False))
+    ours, plain = (sample(rows.clone(), draws, kernel) for kernel in ("native", "torch"))
     assert [pick.token for (pick,) in ours] == [pick.token for (pick,) in plain]
 
 
-@pytest.mark.parametrize("natively", [False, True])
-def test_nan_in_one_row_is_only_that_rows_problem(natively):
+@pytest.mark.parametrize("kernel", ["torch", "native"])
+def test_nan_in_one_row_is_only_that_rows_problem(kernel):
     rows = logits(3)
     rows[1, 5] = math.nan
     best = rows.argmax(dim=-1).tolist()
@@ -99,7 +99,7 @@ def test_nan_in_one_row_is_only_that_rows_problem(natively):
             SamplingMetadata(SamplingFilters(top_p=0.5)),
             SamplingMetadata(with_logprob=True),
         ],
-        natively,
+        kernel,
     )
     assert (first[0].token, second, third[0].token) == (best[0], None, best[2])
 

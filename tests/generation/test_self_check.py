@@ -14,7 +14,9 @@ from carpool.kernels.cpu import library
 from carpool.layers.int8_linear import Int8Linear
 from carpool.layers.native_linear import NativeLinear
 from carpool.layers.prepacked_linear import PrepackedLinear
-from carpool.models import fused_llama, native_llama
+from carpool.models import torch_forward
+from carpool.models.native_forward import NativeForward
+from carpool.models.torch_forward import TorchForward
 from carpool.runner import sampler
 from support import tiny_models
 from support.in_process import answers, ask, load_service
@@ -60,11 +62,11 @@ def assert_falls_back(folder, setting, caplog, **settings):
     [
         ("llama", "packing", torch_backend, "_attend_group", rolled, {}),
         ("llama", "packing", TorchAttentionBackend, "write_kv", skipped, {}),
-        ("llama", "lean_layers", fused_llama._Layer, "forward", rolled, {}),
+        ("llama", "lean_layers", torch_forward, "run_layer", rolled, {}),
         ("llama", "native_kernels", NativeLinear, "forward", scaled(1.001), {}),
         ("gpt2", "native_kernels", NativeAttentionBackend, "write_kv", skipped, {}),
         ("gpt2", "native_kernels", NativeAttentionBackend, "compute", scaled(1.001), {}),
-        ("llama", "native_kernels", native_llama.NativeLlama, "__call__", scaled(1.01), {}),
+        ("llama", "native_kernels", NativeForward, "__call__", scaled(1.01), {}),
         ("llama", "native_kernels", sampler, "sample_tokens", rolled, {}),
         ("llama", "prepack_weights", PrepackedLinear, "forward", rolled, TORCH_KERNELS),
     ],
@@ -81,13 +83,13 @@ def test_a_wrong_fast_path_is_turned_off(
 def test_a_fused_layer_that_writes_no_kv_cannot_live_on_an_earlier_trials(
     tiny, monkeypatch, caplog
 ):
-    real = fused_llama._Layer.forward
+    real = torch_forward.run_layer
 
-    def forward_without_writing(self, hidden, rotation, attention, keep=None):
+    def forward_without_writing(layer, hidden, rotation, attention, keep=None):
         attention.write_kv = lambda *tensors: None
-        return real(self, hidden, rotation, attention, keep)
+        return real(layer, hidden, rotation, attention, keep)
 
-    monkeypatch.setattr(fused_llama._Layer, "forward", forward_without_writing)
+    monkeypatch.setattr(torch_forward, "run_layer", forward_without_writing)
     assert_falls_back(tiny(), "lean_layers", caplog)
 
 
@@ -104,28 +106,26 @@ def test_positions_past_a_late_threshold_are_checked(tmp_path, monkeypatch, capl
     rope = tiny_models.PACKED["llama3"][1]["rope_parameters"]
     rope = rope | {"original_max_position_embeddings": 1024}
     tiny_models.save("llama3", tmp_path, rope_parameters=rope, max_position_embeddings=8192)
-    real = fused_llama.FusedLlama.forward
+    real = TorchForward.__call__
 
     def forward_with_clipped_positions(self, batch, attention):
         batch.positions = batch.positions.clamp(max=1024)
         return real(self, batch, attention)
 
-    monkeypatch.setattr(fused_llama.FusedLlama, "forward", forward_with_clipped_positions)
+    monkeypatch.setattr(TorchForward, "__call__", forward_with_clipped_positions)
     assert_falls_back(tmp_path, "lean_layers", caplog)
 
 
 def test_in_bfloat16_an_error_of_a_tenth_is_too_much(tmp_path, monkeypatch, caplog):
     tiny_models.save("llama", tmp_path, initializer_range=0.05)
     assert not load_service(str(tmp_path), dtype="bfloat16").engine.fallbacks
-    monkeypatch.setattr(
-        fused_llama.FusedLlama, "forward", scaled(1.1)(fused_llama.FusedLlama.forward)
-    )
+    monkeypatch.setattr(TorchForward, "__call__", scaled(1.1)(TorchForward.__call__))
     assert_falls_back(tmp_path, "lean_layers", caplog, dtype="bfloat16")
 
 
 def test_native_layers_in_int8_are_held_to_the_rounded_model(tiny, monkeypatch, caplog):
-    broken = scaled(1.05)(native_llama.NativeLlama.__call__)
-    monkeypatch.setattr(native_llama.NativeLlama, "__call__", broken)
+    broken = scaled(1.05)(NativeForward.__call__)
+    monkeypatch.setattr(NativeForward, "__call__", broken)
     service = assert_falls_back(tiny(), "native_kernels", caplog, quantize="int8")
     assert "int8 weights" in service.engine.runner.info.speedups
 
@@ -142,6 +142,25 @@ def test_quantize_is_honoured_or_the_load_fails(tiny, monkeypatch, breaking):
     monkeypatch.setattr(Int8Linear, "forward", breaking(Int8Linear.forward))
     with pytest.raises(carpool.SetupError, match="quantize cannot be honoured"):
         carpool.load(tiny(), quantize="int8", **TORCH_KERNELS)
+
+
+def test_batch_invariant_is_verified_at_load_or_the_load_fails(tiny, monkeypatch):
+    info = load_service(tiny(), batch_invariant=True).engine.runner.info
+    assert "batch_invariant" in info.speedups
+    with pytest.raises(
+        carpool.SetupError, match="batch_invariant cannot be honoured: it needs lean"
+    ):
+        carpool.load(tiny("gpt2"), batch_invariant=True)
+
+    real = NativeForward.__call__
+
+    def off_by_one_bit_in_company(self, batch, attention):
+        logits = real(self, batch, attention)
+        return logits.nextafter(logits + 1) if len(batch.spans) > 1 else logits
+
+    monkeypatch.setattr(NativeForward, "__call__", off_by_one_bit_in_company)
+    with pytest.raises(carpool.SetupError, match="depend on how it is chunked or batched"):
+        carpool.load(tiny(), batch_invariant=True)
 
 
 def test_a_cached_kernel_file_that_was_cut_short_is_compiled_again(tmp_path, monkeypatch):

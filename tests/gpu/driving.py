@@ -1,55 +1,62 @@
-"""Random models on a scheduler and a runner, with no tokenizer and no service."""
+"""Drives the real loader and engine with no service above them, and so with no pydantic."""
+
+from types import SimpleNamespace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from carpool.generation.scheduler_choice import make_scheduler
-from carpool.models.architecture import attention_options
-from carpool.plans.sampling import SamplingMetadata
-from carpool.runner.builder import RunnerBuilder
-from carpool.runner.self_check import SelfCheck
-from carpool.scheduler.sequence import Row, Sequence
+from carpool.generation.engine import GenerationEngine
+from carpool.jobs.job import Job
+from carpool.models.checkpoint import Checkpoint
+from carpool.plans.forward import PackedPlan
 from carpool.settings import Settings
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+UNSET = """do_sample early_stopping eos_token_id grammar length_penalty max_length max_new_tokens
+    min_length min_new_tokens min_p no_repeat_ngram_size num_beams num_return_sequences pad_token_id
+    repetition_penalty return_full_text seed stated_top_k temperature top_k top_p truncate typical_p
+    details"""
+PARAMETERS = dict.fromkeys(UNSET.split()) | {
+    "cache_salt": "",
+    "frequency_penalty": 0,
+    "ignore_eos": False,
+    "logit_bias": {},
+    "presence_penalty": 0,
+    "stop": [],
+    "stop_token_ids": [],
+    "top_n_tokens": 0,
+}
+"""What the engine reads from `Parameters`, at its defaults."""
 
 
-def random_model(model_type, dtype, **options):
-    config = AutoConfig.for_model(model_type, **options)
-    torch.manual_seed(0)
-    with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention_options(config))
-    return model.eval().requires_grad_(False)
+def the_device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def build_runner(model, **settings):
-    """A fast path that fails its self-check raises here, where serving would fall back."""
-    check = SelfCheck(model, DEVICE, model.dtype, model.config.max_position_embeddings)
-    chosen = Settings(native_kernels=False, **settings)  # In the interpreter, they would take over.
-    return RunnerBuilder(model, check, chosen, model.config.max_position_embeddings).build()
+def load_engine(folder, **settings):
+    # In the interpreter, the native kernels would take over.
+    chosen = Settings(model_id=folder, task="text-generation", native_kernels=False, **settings)
+    return GenerationEngine(Checkpoint(folder, chosen), chosen)
 
 
-def generate(runner, items, draw=SamplingMetadata):
-    """The new tokens for each (prompt, count)."""
-    scheduler = make_scheduler(runner.info, max_length=2**20, reuse_prefixes=True)
-    sequences = [Sequence(0, [Row(list(prompt))], len(prompt) + count) for prompt, count in items]
-    for sequence in sequences:
-        scheduler.add(sequence)
-    unfinished = len(sequences)
-    while unfinished:
-        step = scheduler.schedule()
-        ready = [
-            sequence
-            for sequence, granted in step.num_scheduled_tokens.items()
-            if granted == sequence.num_uncomputed_tokens
-        ]
-        picks = runner.run(step.plan, [draw() for _ in ready])
-        scheduler.commit(step)
-        for sequence, (pick,) in zip(ready, picks, strict=True):
-            scheduler.append_tokens(sequence, [pick.token], [0])
-            if sequence.length == sequence.max_length:
-                scheduler.remove(sequence)
-                unfinished -= 1
-    return [
-        s.rows[0].tokens[len(prompt) :] for s, (prompt, _) in zip(sequences, items, strict=True)
-    ]
+def add(engine, prompt, new_tokens, **parameters):
+    given = PARAMETERS | parameters | {"max_new_tokens": new_tokens}
+    job = Job(prompt, SimpleNamespace(**given | {"stated_top_k": given["top_k"]}))
+    engine.add(engine.prepare(job))
+    return job
+
+
+def finish(engine, jobs):
+    """Returns each job's new tokens."""
+    while engine.scheduler.running or not all(job.done for job in jobs):
+        engine.step()
+    if errors := [job.error for job in jobs if job.error]:
+        raise errors[0]
+    return [[token.id for token in job.answers[0].tokens] for job in jobs]
+
+
+def generate(engine, items, **parameters):
+    return finish(engine, [add(engine, *item, **parameters) for item in items])
+
+
+def logits(engine, spans):
+    with torch.inference_mode():
+        return engine.runner.model.logits(PackedPlan(spans))

@@ -16,7 +16,7 @@ from support import tiny_models
 from support.names import GPT2, ROOT, SMOL
 from support.needs import require
 from support.oracle import oracle, token_ids
-from support.servers import engine_jars
+from support.servers import engine_jars, ranks_under
 
 PROMPTS = ["a", "a longer prompt, to be padded", "b c"]
 
@@ -37,6 +37,34 @@ def test_packed_and_padded_models_alike(tiny, name, degree):
     assert planned.weight_bytes(oracle(tiny(name)).model.dtype, degree) == pytest.approx(
         max(info.weight_bytes), rel=0.05
     )
+
+
+@pytest.mark.parametrize("degree", [2, 3])
+def test_ranks_that_run_ahead_give_the_same_bits_alone_and_in_any_batch(tiny, monkeypatch, degree):
+    # With this, ranks take a GPU's order of work. The native kernels still do the arithmetic.
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    settings = {"tensor_parallel_degree": degree, "max_batch_tokens": 2048, "prefix_caching": False}
+    options = {"details": True, "top_n_tokens": 20, "max_new_tokens": 9, "repetition_penalty": 1.4}
+    prompt = "a prompt of more than one block"
+    with carpool.load(tiny(), **settings) as model:
+        info = model._service.engine.runner.info
+        alone = model.generate(prompt, **options)
+        # The larger batch is over the size at which sums are shared out among the ranks.
+        for others in (["b"], [letter * 199 for letter in "abcdefgh"]):
+            beside = model.generate([*others, prompt], **options)[-1]
+            assert beside["details"]["top_tokens"] == alone["details"]["top_tokens"]
+        beams = model.generate([prompt, "b"], [{"num_beams": 3}, {}])[0]
+    assert info.is_asynchronous
+    assert "batch_invariant" in info.speedups
+    assert token_ids(alone) == oracle(tiny()).ids(prompt, max_new_tokens=9, repetition_penalty=1.4)
+    assert beams["generated_text"] == oracle(tiny()).text(prompt, num_beams=3)
+
+
+def test_ranks_that_take_too_long_to_load_are_ended(tiny):
+    others = ranks_under(os.getpid())
+    with pytest.raises(carpool.SetupError, match=r"over 0.2 s \(rank_load_timeout\)"):
+        carpool.load(tiny(), tensor_parallel_degree=2, rank_load_timeout=0.2)
+    assert ranks_under(os.getpid()) == others
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,10 @@ from carpool.generation.stop_strings import StopFilter, StopStrings
 LETTERS = st.text("abc", max_size=4)
 
 
+def detokenizer(decode, context):
+    return Detokenizer(lambda read, new: decode([*read, *new])[len(decode([*read])) :], context)
+
+
 def decode_bytes(ids):
     return bytes(ids).decode(errors="replace")
 
@@ -14,7 +18,7 @@ def decode_bytes(ids):
 @given(st.text(max_size=5), st.text(max_size=20) | st.binary(max_size=20))
 def test_pieces_join_to_the_whole_decoding(prompt, answer):
     ids = list(answer.encode() if isinstance(answer, str) else answer)
-    text = Detokenizer(decode_bytes, list(prompt.encode()))
+    text = detokenizer(decode_bytes, list(prompt.encode()))
     pieces = [text.add(token) for token in ids]
     assert "".join(pieces) + text.rest() == decode_bytes(ids)
     assert isinstance(answer, bytes) or "\ufffd" in answer or "\ufffd" not in "".join(pieces)
@@ -26,7 +30,7 @@ def test_a_long_run_of_broken_characters_is_decoded_in_a_short_window(ids):
         assert len(window) < 40
         return decode_bytes(window)
 
-    text = Detokenizer(decode, [])
+    text = detokenizer(decode, [])
     assert "".join(map(text.add, ids)) + text.rest() == decode_bytes(ids)
 
 
@@ -34,7 +38,7 @@ def test_a_leading_space_survives_a_tokenizer_that_strips_it():
     def decode(ids):
         return "".join(["", " one", " two"][token] for token in ids).lstrip()
 
-    text = Detokenizer(decode, [1])
+    text = detokenizer(decode, [1])
     assert [text.add(token) for token in (2, 0, 1)] == [" two", "", " one"]
 
 

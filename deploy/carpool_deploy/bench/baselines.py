@@ -34,13 +34,14 @@ def padded_call(model: Any) -> Contender:
 
 
 @contextmanager
-def continuous_batching(model: Any) -> Iterator[Contender]:
+def continuous_batching(model: Any, kv_tokens: int = 20_480) -> Iterator[Contender]:
     on_gpu = model.device.type == "cuda"
+    block_size = 256 if on_gpu else 32
     manager = model.init_continuous_batching(
         generation_config=GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0),
         continuous_batching_config=ContinuousBatchingConfig(
-            num_blocks=80 if on_gpu else 640,
-            block_size=256 if on_gpu else 32,
+            num_blocks=kv_tokens // block_size,
+            block_size=block_size,
             max_batch_tokens=8192 if on_gpu else 512,
         ),
     )

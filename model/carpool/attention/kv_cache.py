@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from carpool.attention.device_table import DeviceTable
 from carpool.plans.blocks import BLOCK_SIZE
 from carpool.platform.devices import upload
 
@@ -19,6 +20,8 @@ class KvCache:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.layers: list[tuple[Tensor, Tensor]] = []
+        self.table: DeviceTable | None = None
+        """It lasts from pass to pass, for a back end that reads block lists on the device."""
 
     @property
     def bytes_per_token(self) -> int:

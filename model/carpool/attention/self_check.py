@@ -11,6 +11,7 @@ from torch import Tensor
 from carpool.attention.base import AttentionBackend, AttentionOptions
 from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
+from carpool.attention.work_list import SPLIT
 from carpool.errors import Mismatch
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import Span
@@ -28,7 +29,8 @@ def check_backend(
 ) -> None:
     """Runs a chunk of a prompt and then one decode step, over a context that is already cached."""
     window = options.window if options.window and options.window < max_length else 0
-    cached = window + BLOCK_SIZE
+    # On a GPU, the context is long enough to be split.
+    cached = max(window, SPLIT if like_keys.is_cuda else 0) + BLOCK_SIZE
     length = cached + _PREFILL_TOKENS + 1
     kv_heads = like_keys.shape[1]
     generator = torch.Generator().manual_seed(0)
@@ -64,8 +66,8 @@ def check_backend(
     expected = _by_definition(query, key, value, options).flatten(1)
     difference = torch.cat(outputs).cpu().float().flatten(1) - expected
     error = (difference.norm(dim=1) / expected.norm(dim=1)).max().item()
-    if not error <= _TOLERANCE[like_keys.dtype]:
-        raise Mismatch(f"its attention is off by {error:.2%} with {options}")
+    is_right = error <= _TOLERANCE[like_keys.dtype]
+    Mismatch.unless(is_right, f"its attention is off by {error:.2%} with {options}")
 
 
 def _by_definition(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

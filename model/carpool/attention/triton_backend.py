@@ -2,49 +2,50 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from carpool.attention import work_list
 from carpool.attention.base import AttentionBackend, AttentionOptions
 from carpool.attention.batch import PackedBatch
+from carpool.attention.device_table import DeviceTable
 from carpool.attention.kv_cache import KvCache
 from carpool.errors import NotApplicable
 from carpool.kernels.triton import paged_attention
-from carpool.plans.blocks import BLOCK_SIZE, blocks_for
+from carpool.kernels.triton.target import has_tensor_cores, multiprocessors
+from carpool.plans.blocks import BLOCK_SIZE
 from carpool.platform.devices import upload
 
 _LEAST_DOT = 16  # Triton's smallest matrix product
-# The kernel's loop loads this many bytes of keys at a time, which fits a T4's shared memory.
-_KEY_BYTES = 16384
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+# A partial result is followed by its maximum and its total, and by padding that keeps it aligned.
+_PARTIAL_EXTRAS = 4
 
 
 class TritonAttentionBackend(AttentionBackend):
-    """The GPU back end. Its metadata is a block table, and the pass cut into tiles."""
+    """The GPU back end. Its metadata is a block table and a work list."""
 
     def __init__(self, batch: PackedBatch, kv: KvCache) -> None:
         super().__init__(batch, kv)
-        spans = batch.spans
-        table = np.zeros((len(spans), blocks_for(max(span.end for span in spans))), np.int32)
-        for row, span in zip(table, spans, strict=True):
-            count = blocks_for(span.end)
-            row[:count] = span.blocks[:count]
-        self.table = upload(table, batch.ids.device)
-        self.is_decode = len(self.batch.ids) == len(spans)
-        self._tiles: dict[int, Tensor] = {}
+        lists = [span.blocks for span in batch.spans]
+        table = kv.table
+        if not table or not table.fits(lists):
+            table = DeviceTable(len(lists), max(map(len, lists)), batch.ids.device)
+        self._table, self._table_rows = table.values, table.update(lists)
+        self._work_lists: dict[int, Tensor] = {}
+        self._is_fixed = False
 
-    def tiles(self, tokens_per_tile: int) -> Tensor:
-        """Each tile's first token, token count, first position and row of the table."""
-        if tokens_per_tile not in self._tiles:
-            tiles, first_token = [], 0
-            for row, span in enumerate(self.batch.spans):
-                for offset in range(0, len(span.tokens), tokens_per_tile):
-                    count = min(tokens_per_tile, len(span.tokens) - offset)
-                    tiles.append((first_token + offset, count, span.start + offset, row))
-                first_token += len(span.tokens)
-            self._tiles[tokens_per_tile] = upload(tiles, self.batch.ids.device, torch.int32)
-        return self._tiles[tokens_per_tile]
+    def fix_addresses(self) -> None:
+        """Gives the metadata room for any pass of as many tokens, so that a graph can read it."""
+        self._is_fixed = True
+
+    def refill(self, other: "TritonAttentionBackend") -> None:
+        """Takes another pass's metadata into the tensors that a graph reads."""
+        self.batch.values.copy_(other.batch.values)
+        for tokens_per_item, fixed in self._work_lists.items():
+            given = other._work_list(tokens_per_item)
+            fixed[: len(given)].copy_(given)
 
     def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
         if key.shape != value.shape:
@@ -57,67 +58,78 @@ class TritonAttentionBackend(AttentionBackend):
             key_cache,
             value_cache,
             self.batch.slots,
-            key_token_stride=key.stride(0),
-            key_head_stride=key.stride(1),
-            value_token_stride=value.stride(0),
-            value_head_stride=value.stride(1),
-            **write_constants(kv_heads, head_size),
+            *key.stride()[:2],
+            *value.stride()[:2],
+            KV_HEADS=kv_heads,
+            HEAD_SIZE=head_size,
+            WIDTH=next_power_of_2(kv_heads * head_size),
         )
 
     def compute(
         self, query: Tensor, key_cache: Tensor, value_cache: Tensor, options: AttentionOptions
     ) -> Tensor:
         query = _with_dense_heads(query)
-        heads, kv_heads, head_size = query.shape[1], key_cache.shape[1], key_cache.shape[2]
-        constants = attend_constants(
-            heads, kv_heads, head_size, query.dtype, options, self.is_decode
-        )
-        tiles = self.tiles(1 if self.is_decode else constants["ROWS"] // constants["GROUP"])
+        (tokens, heads, head_size), kv_heads = query.shape, key_cache.shape[1]
+        padded = max(_LEAST_DOT, next_power_of_2(head_size))
+        sizes = {"HEAD_SIZE": head_size, "PADDED_HEAD_SIZE": padded}
+        tile = _tile(query, heads // kv_heads, padded)
+        work = self._work_list(tile["ROWS"] // tile["GROUP"])
         output = query.new_empty(query.shape)
-        paged_attention.attend[(len(tiles), kv_heads)](
+        partials = query.new_empty(
+            work_list.MAX_PARTIALS, heads, padded + _PARTIAL_EXTRAS, dtype=torch.float32
+        )
+        paged_attention.attend[(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(query.device),)](
             output,
+            partials,
             query,
             key_cache,
             value_cache,
-            tiles,
-            self.table,
-            table_stride=self.table.stride(0),
-            query_token_stride=query.stride(0),
-            query_head_stride=query.stride(1),
-            scale=options.scale,
-            **constants,
-            num_stages=2,
+            work,
+            work[work_list.ITEMS_START :],
+            self._table,
+            self._table.stride(0),
+            *query.stride()[:2],
+            options.scale,
+            SOFTCAP=float(options.softcap or 0),
+            WINDOW=options.window or 0,
+            KV_HEADS=kv_heads,
+            BLOCK_SIZE=BLOCK_SIZE,
+            SPLIT=work_list.SPLIT,
+            **sizes,
+            **tile,
+            enable_fp_fusion=False,
+        )
+        paged_attention.merge_splits[(min(tokens, work_list.MAX_MERGES), heads)](
+            output,
+            partials,
+            work,
+            work[work_list.MERGES_START :],
+            HEADS=heads,
+            **sizes,
+            num_warps=1,
+            enable_fp_fusion=False,
         )
         return output
 
+    def _work_list(self, tokens_per_item: int) -> Tensor:
+        if tokens_per_item not in self._work_lists:
+            numbers = work_list.work_list(self.batch, self._table_rows, tokens_per_item)
+            if self._is_fixed:
+                numbers.resize(work_list.max_length(len(self.batch.ids)), refcheck=False)
+            self._work_lists[tokens_per_item] = upload(numbers, self._table.device)
+        return self._work_lists[tokens_per_item]
 
-def write_constants(kv_heads: int, head_size: int) -> dict[str, Any]:
-    width = next_power_of_2(kv_heads * head_size)
-    return {"KV_HEADS": kv_heads, "HEAD_SIZE": head_size, "WIDTH": width}
 
-
-def attend_constants(
-    heads: int,
-    kv_heads: int,
-    head_size: int,
-    dtype: torch.dtype,
-    options: AttentionOptions,
-    is_decode: bool,
-) -> dict[str, Any]:
-    group = heads // kv_heads
-    padded_head_size = max(_LEAST_DOT, next_power_of_2(head_size))
-    num_keys = min(64, max(_LEAST_DOT, _KEY_BYTES // (padded_head_size * dtype.itemsize)))
-    return {
-        "SOFTCAP": float(options.softcap or 0),
-        "WINDOW": options.window or 0,
-        "KV_HEADS": kv_heads,
-        "GROUP": group,
-        "HEAD_SIZE": head_size,
-        "PADDED_HEAD_SIZE": padded_head_size,
-        "BLOCK_SIZE": BLOCK_SIZE,
-        "ROWS": max(_LEAST_DOT if is_decode else num_keys, next_power_of_2(group)),
-        "KEYS": num_keys,
-    }
+def _tile(query: Tensor, group: int, padded_head_size: int) -> dict[str, Any]:
+    """Prompts and decoding rows get the same tile, since its shape decides the order of sums."""
+    if not has_tensor_cores(query.device, query.dtype):
+        rows, keys, num_stages = 16, 16, 1
+    elif padded_head_size <= 128:
+        rows, keys, num_stages = 64, 32, 3
+    else:
+        rows, keys, num_stages = 16, 16, 2
+    rows = max(rows, next_power_of_2(group))
+    return {"GROUP": group, "ROWS": rows, "KEYS": keys, "num_stages": num_stages}
 
 
 def _with_dense_heads(tensor: Tensor) -> Tensor:

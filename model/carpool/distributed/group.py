@@ -3,23 +3,27 @@
 import logging
 import tempfile
 import threading
+import time
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from carpool.distributed.launcher import RankProcesses, RanksBroken
-from carpool.distributed.messages import Heartbeat, LoadShard, RunPlan
+from carpool.distributed.launcher import RankProcesses, RanksBroken, first_failure
+from carpool.distributed.messages import Collect, Forward, Heartbeat, LoadShard, Report, Sample
 from carpool.errors import Fault, SetupError
 from carpool.models.architecture import auto_class
 from carpool.models.checkpoint import Checkpoint
 from carpool.plans.forward import Plan
-from carpool.plans.sampling import SampledTokens, SamplingMetadata
+from carpool.plans.sampling import SamplingMetadata
+from carpool.plans.table_tracker import TableTracker
 from carpool.platform import resources
 from carpool.platform.devices import choose_device, choose_dtype
 from carpool.platform.units import MIB
-from carpool.runner.base import RunnerInfo, RunnerLost
+from carpool.runner.base import PassResult, RunnerInfo, RunnerLost
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,9 @@ class RankGroup:
         self._load = LoadShard(checkpoint, settings, max_length, 0, degree, "")
         self._timeout = settings.rank_timeout
         self._ranks: RankProcesses | None = None
-        self._exchange_lock = threading.Lock()
+        self._blocks, self._seen_tokens = TableTracker(), TableTracker()
+        self._talk_lock = threading.Lock()
+        self._last_answer = 0.0
         self._wake = threading.Event()
         self._is_closed = False
         started: Future[RunnerInfo] = Future()
@@ -58,15 +64,24 @@ class RankGroup:
         shares = ", ".join(f"{size / MIB:.0f}" for size in self.info.weight_bytes)
         log.info("The ranks hold %s MiB of weights", shares)
 
-    def run(self, plan: Plan, sampling: list[SamplingMetadata]) -> list[SampledTokens]:
-        # Only one rank samples, so that all go on from the same tokens.
-        messages = [RunPlan(plan, sampling), *[RunPlan(plan, [])] * (self._load.degree - 1)]
-        answers = self._exchange(messages)
-        if failure := _first_failure(answers):
-            self._heartbeat()  # All have answered, but some may have skipped a collective.
+    def submit(self, plan: Plan) -> None:
+        with self._talking() as ranks:
+            ranks.send([Forward.of(plan, self._blocks)] * self._load.degree)
+
+    def submit_sampling(self, sampling: list[SamplingMetadata]) -> None:
+        others = [Sample(len(sampling), [])] * (self._load.degree - 1)
+        with self._talking() as ranks:
+            ranks.send([Sample.of(sampling, self._seen_tokens), *others])
+
+    def collect(self) -> PassResult:
+        reports: list[Report] = self._ask(Collect())
+        if failure := first_failure(reports):
+            # Another collective would not tell: in NCCL, two that do not match may hang or not.
+            if len({report.progress for report in reports}) > 1 or isinstance(failure, RunnerLost):
+                raise self._mark_lost(f"one rank raised {type(failure).__name__}") from failure
             raise failure
-        sampled: list[SampledTokens] = answers[0]
-        return sampled
+        assert reports[0].result
+        return reports[0].result
 
     def close(self) -> None:
         self._is_closed = True
@@ -77,21 +92,25 @@ class RankGroup:
         self._supervisor.join()
         self._folder.cleanup()
 
-    def _exchange(self, messages: list[RunPlan] | list[Heartbeat]) -> list[Any]:
-        with self._exchange_lock:
+    @contextmanager
+    def _talking(self) -> Iterator[RankProcesses]:
+        with self._talk_lock:
             if self.fault or not self._ranks:
                 raise RunnerLost(self.fault.reason if self.fault else "the ranks are not running")
             try:
-                return self._ranks.exchange(messages, self._timeout)
+                yield self._ranks
             except RanksBroken as broken:
                 raise self._mark_lost(str(broken)) from broken.__cause__
             except BaseException:  # Answers that nobody read would be taken for the next ones.
                 self._mark_lost("a pass was interrupted")
                 raise
 
-    def _heartbeat(self) -> None:
-        if failure := _first_failure(self._exchange([Heartbeat()] * self._load.degree)):
-            raise self._mark_lost("the ranks are out of step") from failure
+    def _ask(self, message: Collect | Heartbeat) -> list[Any]:
+        with self._talking() as ranks:
+            ranks.send([message] * self._load.degree)
+            answers = ranks.receive(self._timeout, "rank_timeout")
+        self._last_answer = time.monotonic()
+        return answers
 
     def _mark_lost(self, reason: str) -> RunnerLost:
         if not self.fault:
@@ -110,10 +129,11 @@ class RankGroup:
         started.set_result(info)
         while not self._is_closed:
             try:
-                if not self._wake.wait(_HEARTBEAT_SECONDS):
-                    self._heartbeat()
-                elif not self._is_closed:
-                    self._restart(info)
+                if self._wake.wait(_HEARTBEAT_SECONDS):
+                    if not self._is_closed:
+                        self._restart(info)
+                elif time.monotonic() - self._last_answer >= _HEARTBEAT_SECONDS:
+                    self._ask(Heartbeat())
             except RunnerLost:
                 continue
             except Exception as error:
@@ -137,12 +157,14 @@ class RankGroup:
             self._ranks.kill()
         load = replace(self._load, rendezvous=f"{self._folder.name}/{uuid.uuid4().hex}")
         threads = max(1, (load.settings.threads or resources.cores()) // load.degree)
+        self._blocks, self._seen_tokens = TableTracker(), TableTracker()
         self._ranks = ranks = RankProcesses(load.degree, threads, self._timeout)
         try:
             if self._is_closed:
                 raise SetupError("the model has been closed")
-            answers = ranks.exchange([replace(load, rank=n) for n in range(load.degree)], None)
-            if failure := _first_failure(answers):
+            ranks.send([replace(load, rank=n) for n in range(load.degree)])
+            answers = ranks.receive(load.settings.rank_load_timeout, "rank_load_timeout")
+            if failure := first_failure(answers):
                 raise failure
         except RanksBroken as broken:
             ranks.kill()
@@ -151,10 +173,6 @@ class RankGroup:
             ranks.kill()
             raise
         return _combine(answers)
-
-
-def _first_failure(answers: list[object]) -> BaseException | None:
-    return next((answer for answer in answers if isinstance(answer, BaseException)), None)
 
 
 def _combine(ranks: list[RunnerInfo]) -> RunnerInfo:

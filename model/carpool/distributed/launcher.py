@@ -1,5 +1,6 @@
 """One launch of the ranks: their processes, and the sockets that they wait on."""
 
+import pickle
 import signal
 import subprocess
 import time
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from carpool.distributed.messages import Report
 from carpool.platform import imports
 from carpool.platform.child_processes import LOOPBACK_INTERFACES, die_with_parent, start_module
 
@@ -36,22 +38,26 @@ class RankProcesses:
             self._processes.append(process)
             self._links.append(link)
 
-    def exchange(self, messages: Sequence[object], timeout: float | None) -> list[Any]:
-        """Each rank's answer to its message. An answer may be an exception."""
-        deadline = time.monotonic() + timeout if timeout else None
+    def send(self, messages: Sequence[object]) -> None:
+        """Gives each rank its message. One that several ranks get is pickled once."""
+        pickled = {key: pickle.dumps(m) for key, m in {id(m): m for m in messages}.items()}
         for rank, (link, message) in enumerate(zip(self._links, messages, strict=True)):
             try:
-                link.send(message)
+                link.send_bytes(pickled[id(message)])
             except OSError:
                 raise RanksBroken(f"rank {rank} has died or stopped") from None
+
+    def receive(self, timeout: float, setting: str) -> list[Any]:
+        """Returns each rank's answer, which may be an exception."""
+        deadline = time.monotonic() + timeout
         answers: dict[int, Any] = {}
         failure: BaseException | None = None
         while pending := [link for rank, link in enumerate(self._links) if rank not in answers]:
-            ready = wait(pending, deadline and max(0, deadline - time.monotonic()))
+            ready = wait(pending, max(0, deadline - time.monotonic()))
             if not ready and failure:
                 raise RanksBroken(f"one rank raised {type(failure).__name__}") from failure
             if not ready:
-                raise RanksBroken(f"the ranks took over {timeout:g} s (rank_timeout)")
+                raise RanksBroken(f"the ranks took over {timeout:g} s ({setting})")
             for rank, link in enumerate(self._links):
                 if link not in ready:
                     continue
@@ -59,8 +65,8 @@ class RankProcesses:
                     answers[rank] = link.recv()
                 except (EOFError, OSError):
                     raise RanksBroken(f"rank {rank} has died") from failure
-                if isinstance(answers[rank], BaseException) and not failure:
-                    failure, deadline = answers[rank], time.monotonic() + _GRACE_SECONDS
+                if not failure and (failure := first_failure([answers[rank]])):
+                    deadline = time.monotonic() + _GRACE_SECONDS
         return [answers[rank] for rank in sorted(answers)]
 
     def kill(self) -> None:
@@ -68,6 +74,11 @@ class RankProcesses:
             process.kill()
         for process in self._processes:
             process.wait()
+
+
+def first_failure(answers: list[Any]) -> BaseException | None:
+    errors = (answer.error if isinstance(answer, Report) else answer for answer in answers)
+    return next((error for error in errors if isinstance(error, BaseException)), None)
 
 
 def _variables(rank: int, degree: int, threads: int) -> dict[str, str]:

@@ -6,38 +6,57 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from carpool.distributed import collectives
 from carpool.layers.base import linear_from
 
 
 class RowParallelLinear(nn.Module):
     """A row-parallel linear layer: each rank multiplies its own features, and all are added up."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, features: slice | None) -> None:
-        """`features` picks this rank's from an input that is not already split."""
+    def __init__(self, weight: Tensor, bias: Tensor | None, in_rank_order: bool) -> None:
         super().__init__()
         self.own = linear_from(weight, None if dist.get_rank() else bias)
-        self._features = features
+        self._in_rank_order = in_rank_order
 
     @property
     def weight(self) -> Tensor:  # Some models read a layer's dtype from it.
         return self.own.weight
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if self._features:
-            hidden = hidden[..., self._features].contiguous()
-        output: Tensor = self.own.forward(hidden)
-        if output.numel():
-            dist.all_reduce(output)
-        return output
+        return collectives.add_up(self.own.forward(hidden), self._in_rank_order)
 
 
-def make_plain(model: nn.Module) -> None:
+class VocabParallelHead(nn.Module):
+    """A head of which each rank has some tokens' rows. Logits are gathered, and never added."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        degree, self.out_features = dist.get_world_size(), head.out_features
+        # Shares must be equally long, so the last overlaps the one before it.
+        share = -(-head.out_features // degree)
+        self._overlap = share * degree - head.out_features
+        start = min(dist.get_rank() * share, head.out_features - share)
+        rows = slice(start, start + share)
+        # It is a copy, since a view would keep the whole of an untied head alive.
+        weight = head.weight[rows].clone()
+        self.own = linear_from(weight, None if head.bias is None else head.bias[rows])
+
+    @property
+    def weight(self) -> Tensor:
+        return self.own.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        *others, last = collectives.gather(self.own.forward(hidden))
+        return torch.cat([*others, last[..., self._overlap :]], dim=-1)
+
+
+def make_plain(model: nn.Module, in_rank_order: bool) -> None:
     from deepspeed.module_inject.layers import TensorParallel_Layer
 
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if isinstance(child, TensorParallel_Layer):
-                setattr(parent, name, _plain(child))
+                setattr(parent, name, _plain(child, in_rank_order))
     for module in model.modules():
         if hasattr(module, "qkv_proj") and hasattr(module, "num_key_value_groups"):
             _count_own_heads(module)
@@ -88,17 +107,12 @@ def _split_stack(experts: Any, device: torch.device) -> None:
     experts.register_forward_hook(add_up)
 
 
-def _plain(layer: Any) -> nn.Module:
+def _plain(layer: Any, in_rank_order: bool) -> nn.Module:
     weight = layer.weight.data.contiguous()
     bias = None if layer.bias is None else layer.bias.data
     kind = type(layer).__name__
     if kind == "LinearAllreduce":
-        return RowParallelLinear(weight, bias, features=None)
-    if kind == "LmHeadLinearAllreduce":
-        widths = [0] * dist.get_world_size()
-        dist.all_gather_object(widths, weight.shape[1])
-        start = sum(widths[: dist.get_rank()])
-        return RowParallelLinear(weight, bias, slice(start, start + weight.shape[1]))
+        return RowParallelLinear(weight, bias, in_rank_order)
     if kind in ("LinearLayer", "fused_LinearLayer", "GateUpPack_LinearLayer"):
         return linear_from(weight, bias)
     unchanged: nn.Module = layer

@@ -14,6 +14,7 @@ from carpool.distributed import parallel_layers
 from carpool.distributed.messages import LoadShard
 from carpool.errors import SetupError
 from carpool.models import architecture
+from carpool.models.placement import load_mapped
 from carpool.platform.devices import choose_dtype
 from carpool.runner.self_check import SelfCheck
 
@@ -24,11 +25,9 @@ _MOST_COPIES = 1.2
 def load_shard(load: LoadShard, device: torch.device) -> tuple[Any, SelfCheck]:
     config = load.checkpoint.config()
     dtype = choose_dtype(load.settings, device, config)
-    # In their stored dtype, weights stay mapped from the file, and all ranks share those pages.
-    model = load.checkpoint.model(
-        architecture.auto_class(config), dtype="auto", **architecture.attention_options(config)
+    model = load_mapped(
+        load.checkpoint, architecture.skeleton(config, dtype, load.settings), device
     )
-    _renew_buffers(model, architecture.skeleton(config, dtype, load.settings), device)
     whole = _block_weights(model)
 
     with _one_block_at_a_time(model, device, dtype):
@@ -37,8 +36,9 @@ def load_shard(load: LoadShard, device: torch.device) -> tuple[Any, SelfCheck]:
     assert checks[0]
 
     parallel_layers.split_experts(model, device)
-    _apply_autotp(model, load.degree)
-    parallel_layers.make_plain(model)
+    with _head_split_by_vocabulary(model):
+        _apply_autotp(model, load.degree)
+    parallel_layers.make_plain(model, in_rank_order=load.settings.batch_invariant is not False)
     _convert(list(model.parameters()), device, dtype)
     held = torch.tensor([_block_weights(model)], device=device)
     dist.all_reduce(held)
@@ -48,6 +48,19 @@ def load_shard(load: LoadShard, device: torch.device) -> tuple[Any, SelfCheck]:
             "work: 1"
         )
     return model, checks[0]
+
+
+@contextlib.contextmanager
+def _head_split_by_vocabulary(model: Any) -> Iterator[None]:
+    """Hides the head from AutoTP, which would split its inputs and add up whole rows of logits."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        yield
+        return
+    name = next(name for name, module in model.named_modules() if module is head)
+    model.set_submodule(name, nn.Identity())
+    yield
+    model.set_submodule(name, parallel_layers.VocabParallelHead(head))
 
 
 def _apply_autotp(model: Any, degree: int) -> None:
@@ -67,15 +80,6 @@ def _apply_autotp(model: Any, degree: int) -> None:
             replace_with_kernel_inject=False,
         )
         del model.float
-
-
-def _renew_buffers(model: Any, skeleton: Any, device: torch.device) -> None:
-    """Buffers that are computed, not stored, must come out as they would in the serving dtype."""
-    stored = model.state_dict().keys()
-    for name, buffer in skeleton.named_buffers():
-        owner, _, attribute = name.rpartition(".")
-        value = model.get_buffer(name) if name in stored else buffer
-        setattr(model.get_submodule(owner), attribute, value.to(device, buffer.dtype))
 
 
 @contextlib.contextmanager

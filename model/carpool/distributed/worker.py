@@ -7,22 +7,71 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from carpool.distributed.messages import LoadShard, RunPlan
+from carpool.distributed import collectives
+from carpool.distributed.messages import Collect, Forward, LoadShard, Report, Sample
 from carpool.distributed.sharding import load_shard
 from carpool.errors import CarpoolError
 from carpool.models.load_errors import as_load_error
 from carpool.platform.devices import choose_device, is_out_of_memory
 from carpool.runner.builder import RunnerBuilder
 from carpool.runner.local import LocalRunner
+from carpool.runner.packed_model import PackedModel
 
 log = logging.getLogger("carpool.rank")
 
-# Loading may take this long. The parent times every later pass itself.
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)
+Result = TypeVar("Result")
+
+
+class Rank:
+    """One shard's runner, with what it must remember between two messages."""
+
+    def __init__(self, runner: LocalRunner) -> None:
+        self._runner = runner
+        self._blocks: dict[int, list[int]] = {}
+        self._seen_tokens: dict[int, list[int]] = {}
+        self._num_passes = 0
+        self._error: Exception | None = None
+        # After a forward pass has failed, it starts no collective until that has been reported.
+        self._has_stopped = False
+
+    def forward(self, message: Forward) -> None:
+        plan = message.restore(self._blocks)
+        if self._has_stopped:
+            return
+        if error := _guarded(partial(self._runner.submit, plan)):
+            self._error, self._has_stopped = error, True
+        else:
+            self._num_passes += 1
+
+    def sample(self, message: Sample) -> None:
+        sampling = message.restore(self._seen_tokens)
+        if self._has_stopped:
+            return
+        error = _guarded(partial(self._runner.submit_sampling, sampling))
+        self._error = self._error or error
+        model = self._runner.model
+        if (
+            message.num_rows
+            and self._runner.info.is_asynchronous
+            and isinstance(model, PackedModel)
+        ):
+            if error or not sampling:
+                model.last_tokens = model.last_tokens.new_zeros(message.num_rows)
+            with torch.inference_mode():
+                dist.broadcast(model.last_tokens, 0)
+
+    def report(self) -> Report:
+        outcome = self._error or _guarded(self._runner.collect)
+        self._error, self._has_stopped = None, False
+        progress = self._num_passes, collectives.count()
+        if isinstance(outcome, Exception):
+            return Report(None, outcome, progress)
+        return Report(outcome, None, progress)
 
 
 def main() -> None:
@@ -36,13 +85,17 @@ def main() -> None:
         link.recv()  # Leaving now would hide this error behind the others' broken collectives.
         return
     link.send(runner.info)
-    device = choose_device(load.settings, load.rank)
+    rank = Rank(runner)
     while True:
-        message = link.recv()  # Idle here, where there is no timeout.
-        if isinstance(message, RunPlan):
-            link.send(_guarded(partial(runner.run, message.plan, message.sampling)))
-        else:
-            link.send(_guarded(partial(_answer_heartbeat, device)))
+        match link.recv():  # Idle here, where there is no timeout.
+            case Forward() as message:
+                rank.forward(message)
+            case Sample() as message:
+                rank.sample(message)
+            case Collect():
+                link.send(rank.report())
+            case heartbeat:
+                link.send(heartbeat)
 
 
 def _load(load: LoadShard) -> LocalRunner:
@@ -57,7 +110,8 @@ def _load(load: LoadShard) -> LocalRunner:
             init_method=f"file://{load.rendezvous}",
             rank=load.rank,
             world_size=load.degree,
-            timeout=_COLLECTIVE_TIMEOUT,
+            # The parent has its own clock for loading and for each pass, and that one ends first.
+            timeout=timedelta(seconds=load.settings.rank_load_timeout + load.settings.rank_timeout),
         )
         builder = RunnerBuilder(
             *load_shard(load, device), load.settings, load.max_length, load.degree
@@ -65,14 +119,7 @@ def _load(load: LoadShard) -> LocalRunner:
         return builder.build()
 
 
-def _answer_heartbeat(device: torch.device) -> None:
-    present = torch.ones(1, device=device)
-    dist.all_reduce(present)
-    if present.item() != dist.get_world_size():
-        raise RuntimeError("the ranks are in different collectives")
-
-
-def _guarded(work: Callable[[], object]) -> object:
+def _guarded(work: Callable[[], Result]) -> Result | Exception:
     """The result, or an exception that is sure to survive pickling."""
     try:
         return work()

@@ -24,6 +24,8 @@ _MAX_REPLY_BYTES = int(os.environ.get("MAX_NETTY_BUFFER_SIZE", 20 * 2**20)) - 10
 _PARSE_SHARE = 0.5
 _RUN_SHARE = 0.9
 _REPLY_SHARE = 0.96
+# This is a frame that is not the last, up to where the size of its data comes.
+_OPEN_FRAME = Output.binary_encode({"last": "False", "data": ""})[:-4]
 
 
 class Host(ABC):
@@ -150,6 +152,13 @@ class RollingHost(Host):
         output = Output()
         still_open = []
         for index, (request, reply) in enumerate(zip(self._open, replies, strict=True)):
+            # Most parts are a token in the middle of a stream, or nothing. Those need no headers.
+            if not reply.last and (request in self._begun or not reply.body):
+                data = reply.body.encode()
+                if (size := len(data)) <= _MAX_REPLY_BYTES:
+                    output.content.add(f"batch_{index}.", _OPEN_FRAME + size.to_bytes(4) + data)
+                    still_open += [request]
+                    continue
             reply = self._with_empty_end(request, _within_size_limit(reply))
             frame = {"data": reply.body, "last": str(reply.last)}
             if reply.error:

@@ -44,7 +44,7 @@ class BeamSearch(Decoding):
         self._merged = merged = params.merged
         self._width = merged.num_beams
         super().__init__(job, params, self._width)
-        detokenizer = Detokenizer(params.profile.decode, params.start)
+        detokenizer = Detokenizer(params.profile.text_after, params.start)
         self._live = [_Beam(0.0, None, params.logits_processor.initial_history, detokenizer)]
         self._results: list[_Result] = []
         self._num_generated = 0
@@ -71,20 +71,20 @@ class BeamSearch(Decoding):
         candidates = [(parent, sampled) for parent, row in enumerate(rows) for sampled in row]
         candidates.sort(key=lambda pair: -(self._live[pair[0]].score + pair[1].score))
         live: list[_Beam] = []
-        continuation = Continuation([], [])
+        tokens, parents = [], []
         for rank, (parent, sampled) in enumerate(candidates):
             if len(live) == self._width:
                 break
             if beam := self._extend(parent, sampled):
                 live.append(beam)
-                continuation.tokens.append(sampled.token)
-                continuation.parents.append(parent)
+                tokens.append(sampled.token)
+                parents.append(parent)
             elif rank < self._width:
                 score = self._penalised(self._live[parent].score + sampled.score)
                 self._results.append(_Result(score, (self._live[parent].chain, sampled)))
         self._results = _best(self._results, self._width)
         self._live = [] if live and self._cannot_improve(live[0]) else live
-        return continuation if self._live else None
+        return (tokens, parents) if self._live else None
 
     def finish(self) -> Iterator[int]:
         unfinished = [_Result(self._penalised(beam.score), beam.chain) for beam in self._live]

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from carpool.generation.grammars import GrammarState
 from carpool.generation.ngram_proposer import NgramProposer
@@ -12,12 +11,8 @@ from carpool.jobs.job import Job
 from carpool.plans.sampling import SampledToken, SamplingMetadata
 from carpool.scheduler.sequence import Row, Sequence
 
-
-class Continuation(NamedTuple):
-    """A sequence's next rows: each one's new token, and the index of the row that it continues."""
-
-    tokens: list[int]
-    parents: list[int]
+Continuation = tuple[list[int], list[int]]
+"""A sequence's next rows: each one's new token, and the index of the row that it continues."""
 
 
 class Decoding(ABC):
@@ -59,8 +54,17 @@ class SingleRow(Decoding):
         self._history = params.logits_processor.initial_history
         self.proposer = NgramProposer()
         self.may_speculate = not grammar  # A grammar's mask for a later token is not known yet.
+        self._constant_metadata: list[SamplingMetadata] | None = None
+        if not (grammar or params.varies):
+            self._constant_metadata = [params.metadata(params.start, self._history, answer_index)]
 
     def sampling_metadata(self) -> list[SamplingMetadata]:
+        if constant := self._constant_metadata:
+            if constant[0].filters:
+                constant[0].noise_key = self._params.noise_key(
+                    self.sequence.length, self._answer_index
+                )
+            return constant
         allowed = self._grammar.allowed if self._grammar else None
         tokens = self.sequence.rows[0].tokens
         return [self._params.metadata(tokens, self._history, self._answer_index, allowed)]
@@ -79,12 +83,12 @@ class SingleRow(Decoding):
         ((sampled,),) = rows
         if self._grammar:
             self._grammar = self._grammar.advance(sampled.token)
-        self._output.add(sampled, bool(self._grammar and self._grammar.is_complete))
-        if self._output.has_ended:
+        if self._output.add(sampled, bool(self._grammar and self._grammar.is_complete)):
             return None
-        tokens = self.sequence.rows[0].tokens
-        self._history = self._params.logits_processor.advance(self._history, tokens, sampled.token)
-        return Continuation([sampled.token], [0])
+        if (processor := self._params.logits_processor).has_history:
+            tokens = self.sequence.rows[0].tokens
+            self._history = processor.advance(self._history, tokens, sampled.token)
+        return [sampled.token], [0]
 
     def finish(self) -> None:
         self._output.cut_short()

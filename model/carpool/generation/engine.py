@@ -1,26 +1,24 @@
 """The generation loop: schedule, run, update."""
 
 import logging
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from typing import Any
 
 from carpool.engine import PassReport
 from carpool.errors import BadRequest, Fault
 from carpool.generation.decoding import Decoding
 from carpool.generation.grammars import NO_NEXT_TOKEN
 from carpool.generation.input_processor import InputProcessor
+from carpool.generation.passes import Batch, Passes
 from carpool.generation.profile import ModelProfile
 from carpool.generation.recovery import Failures, FaultIsolator, as_input_error
 from carpool.generation.runner_loader import load_runner
 from carpool.generation.scheduler_choice import make_scheduler
-from carpool.generation.speculation import DraftTokens, propose_drafts
+from carpool.generation.speculation import has_drafts, propose_drafts
 from carpool.jobs.job import Job
 from carpool.models.checkpoint import Checkpoint
-from carpool.plans.forward import PackedPlan
-from carpool.plans.sampling import SampledToken, SampledTokens
-from carpool.runner.base import Runner
+from carpool.plans.sampling import SampledToken
+from carpool.runner.base import PassResult, Runner
 from carpool.scheduler.backoff import BatchLimits
 from carpool.scheduler.base import SchedulerOutput
 from carpool.scheduler.cost_model import CostModel
@@ -31,16 +29,6 @@ log = logging.getLogger(__name__)
 
 # A beam search has no text until it ends, and then all of it. A step writes this many tokens.
 _WRITTEN_TOKENS_PER_STEP = 4096
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """What one step has scheduled."""
-
-    output: SchedulerOutput
-    sampling: list[Decoding]
-    """The decodings whose last known token is in the pass, so that they get a new one."""
-    drafts: list[DraftTokens]
 
 
 class GenerationEngine:
@@ -58,7 +46,8 @@ class GenerationEngine:
         self._writing: dict[Job, Iterator[int]] = {}
         self._isolator = FaultIsolator(self.scheduler, self._by_sequence.keys())
         self._cost = CostModel()
-        self._restarts_seen = 0
+        self._passes = Passes(runner, self.scheduler, self._by_sequence)
+        self._report = PassReport()
         self._preemptions_seen = 0
         log.info(
             "%s runs %s; KV memory holds %d tokens, and an input with its answer may have %d",
@@ -100,12 +89,11 @@ class GenerationEngine:
             self.scheduler.add(decoding.sequence)
 
     def step(self) -> PassReport:
-        report = PassReport()
+        self._report = PassReport()
         if self._by_sequence:
-            batch = self._schedule(report)
-            if (sampled := self._run(batch, report)) is not None:
-                self._update(batch, sampled, report)
-        self._write_ended_searches(report)
+            self._passes.advance(self)
+        self._write_ended_searches()
+        report, self._report = self._report, PassReport()
         return report
 
     def cut_short(self, job: Job) -> None:
@@ -120,90 +108,95 @@ class GenerationEngine:
     def close(self) -> None:
         self.runner.close()
 
-    def _schedule(self, report: PassReport) -> _Batch:
-        if self.runner.restarts != self._restarts_seen:  # A restart while idle empties the KV too.
-            self._restarts_seen = self.runner.restarts
-            self.scheduler.reset()
-        output = self.scheduler.schedule()
-        report.preemptions = self.scheduler.preemptions - self._preemptions_seen
-        self._preemptions_seen = self.scheduler.preemptions
-        sampling = []
-        for sequence, count in output.num_scheduled_tokens.items():
-            decoding = self._by_sequence[sequence]
-            job = decoding.job
-            if job.queue_ms is None and job not in report.tokens:
-                job.cached_tokens = sequence.num_cached_tokens
-            report.tokens[job] = report.tokens.get(job, 0) + count * len(sequence.rows)
-            if count == sequence.num_uncomputed_tokens:
-                sampling.append(decoding)
+    def schedule(self, pending: dict[Sequence, int]) -> Batch:
+        with self.scheduler.assuming_tokens(pending):
+            output = self.scheduler.schedule()
+            sampling = [
+                self._by_sequence[sequence]
+                for sequence, count in output.num_scheduled_tokens.items()
+                if sequence.num_computed_tokens + count == sequence.length
+            ]
+        self._report_scheduled(output)
         drafts = []
-        if self._settings.speculation:
+        if self._settings.speculation and not pending:
             drafts = propose_drafts(output, sampling, self.scheduler, self._cost)
-        return _Batch(output, sampling, drafts)
+        return Batch(output, sampling, drafts)
 
-    def _run(self, batch: _Batch, report: PassReport) -> Iterator[SampledTokens] | None:
-        """Returns the tokens of each sampled row and then of each draft, or `None` on a fault."""
-        plan = batch.output.plan
-        draft_spans = [span for draft in batch.drafts for span in draft.spans]
-        if isinstance(plan, PackedPlan):
-            plan = replace(plan, spans=plan.spans + draft_spans)
-        sampling = [row for decoding in batch.sampling for row in decoding.sampling_metadata()]
-        sampling += [row for draft in batch.drafts for row in draft.sampling]
-        started = time.perf_counter()
-        try:
-            sampled = self.runner.run(plan, sampling)
-        except Exception as error:
-            for draft in batch.drafts:
-                draft.decoding.may_speculate = False
-            self._fail(self._isolator.after_error(batch.output, error, bool(batch.drafts)), report)
-            return None
-        except BaseException:  # Ctrl-C in a notebook must not leave half-written KV behind.
-            self.scheduler.roll_back(batch.output)
-            raise
-        self._cost.observe(
-            batch.output.num_tokens + len(draft_spans), time.perf_counter() - started
+    def can_plan_after(self, batch: Batch) -> bool:
+        """Beams fork and drafts are accepted by their tokens, and padded rows are read on the host."""
+        if batch.drafts or not self.runner.info.packed:
+            return False
+        sequences = [decoding.sequence for decoding in batch.sampling]
+        if [sequence for sequence in sequences if sequence.width > 1]:
+            return False
+        ending = [s for s in sequences if s.length + 1 == s.max_length and s in self._by_sequence]
+        if len(ending) == len(self._by_sequence):  # A next pass would be for nobody.
+            return False
+        return not (
+            self._settings.speculation and has_drafts(batch.output, batch.sampling, self._cost)
         )
+
+    def update(self, batch: Batch, result: PassResult) -> None:
+        self._cost.observe(batch.num_tokens, result.seconds)
         if goal_ms := self._settings.max_latency_ms:
             self.scheduler.latency_token_budget = self._cost.tokens_within(goal_ms / 1000)
-        return iter(sampled)
-
-    def _update(self, batch: _Batch, sampled: Iterator[SampledTokens], report: PassReport) -> None:
-        self.scheduler.commit(batch.output)
         self._isolator.after_good_pass()
+        sampled, end = result.sampled, 0
         for decoding in batch.sampling:
-            rows = list(islice(sampled, len(decoding.sequence.rows)))
-            finite_rows = [row for row in rows if row is not None]
-            if decoding.job.error:  # Another of its sequences has just failed.
+            sequence, start = decoding.sequence, end
+            end += 1 if sequence.width == 1 else len(sequence.rows)
+            # It may have been cancelled, or another of its job's sequences may have failed.
+            if sequence not in self._by_sequence or decoding in batch.dropped:
                 continue
-            if len(finite_rows) < len(rows):
-                self._fail(self._isolator.after_nan(decoding.sequence), report)
+            rows: list[Any] = sampled[start:end]
+            if None in rows:
+                self._fail(self._isolator.after_nan(sequence))
             else:
-                self._advance(decoding, finite_rows, report)
+                self._advance(decoding, rows)
         for draft in batch.drafts:
-            for row in draft.accept(list(islice(sampled, len(draft.tokens))), self.scheduler):
-                self._advance(draft.decoding, [row], report)
+            start, end = end, end + len(draft.tokens)
+            for row in draft.accept(sampled[start:end], self.scheduler):
+                self._advance(draft.decoding, [row])
 
-    def _advance(
-        self, decoding: Decoding, rows: list[list[SampledToken]], report: PassReport
-    ) -> None:
+    def recover(self, batch: Batch, error: Exception) -> None:
+        for draft in batch.drafts:
+            draft.decoding.may_speculate = False
+        self._fail(self._isolator.after_error(batch.output, error, bool(batch.drafts)))
+
+    def _report_scheduled(self, output: SchedulerOutput) -> None:
+        report = self._report
+        report.preemptions = self.scheduler.preemptions - self._preemptions_seen
+        self._preemptions_seen = self.scheduler.preemptions
+        scheduled = output.num_scheduled_tokens.items()
+        for (sequence, count), rows in zip(scheduled, output.row_counts, strict=True):
+            job = self._by_sequence[sequence].job
+            if job in report.tokens:
+                report.tokens[job] += count * rows
+                continue
+            report.tokens[job] = count * rows
+            if job.queue_ms is None:
+                job.cached_tokens = sequence.num_cached_tokens
+
+    def _advance(self, decoding: Decoding, rows: list[list[SampledToken]]) -> None:
         try:
-            if not any(rows):
+            if not rows[0] and not any(rows):
                 raise BadRequest(NO_NEXT_TOKEN)
             if continuation := decoding.update(rows):
                 self.scheduler.append_tokens(decoding.sequence, *continuation)
-                self._isolator.after_token(decoding.sequence)
+                if self._isolator.limits_before or decoding.sequence.is_suspect:
+                    self._isolator.after_token(decoding.sequence)
             else:
                 self._finish(decoding)
-            report.changed[decoding.job] = None
+            self._report.changed[decoding.job] = None
         except Exception as error:
-            self._fail({decoding.sequence: error}, report)
+            self._fail({decoding.sequence: error})
 
     def _finish(self, decoding: Decoding) -> None:
         if rest := decoding.finish():
             self._writing[decoding.job] = rest
         self._remove(decoding)
 
-    def _write_ended_searches(self, report: PassReport) -> None:
+    def _write_ended_searches(self) -> None:
         """The searches that have ended share the step's allowance evenly."""
         for job, writing in list(self._writing.items()):
             allowance = _WRITTEN_TOKENS_PER_STEP // len(self._writing)
@@ -213,14 +206,14 @@ class GenerationEngine:
                     break
             else:
                 del self._writing[job]
-            report.changed[job] = None
+            self._report.changed[job] = None
 
-    def _fail(self, failures: Failures, report: PassReport) -> None:
+    def _fail(self, failures: Failures) -> None:
         jobs = {self._by_sequence[sequence].job: error for sequence, error in failures.items()}
         for job, error in jobs.items():
             job.error = as_input_error(error)
             self.cancel(job)
-            report.changed[job] = None
+            self._report.changed[job] = None
 
     def _remove(self, decoding: Decoding) -> None:
         self.scheduler.remove(decoding.sequence)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from carpool.generation import prompts
@@ -14,8 +15,10 @@ from carpool.generation.profile import ModelProfile
 from carpool.generation.sampling_params import SamplingParams
 from carpool.jobs.chat import Chat
 from carpool.jobs.job import Answer, Job
-from carpool.jobs.parameters import Parameters
 from carpool.settings import Settings
+
+if TYPE_CHECKING:
+    from carpool.jobs.parameters import Parameters
 
 _SEED_BITS = 53  # A JavaScript client can send back no more.
 
@@ -73,7 +76,7 @@ class InputProcessor:
             return LengthLimit(in_memory, f"kv_cache_mb, shared by {num_beams} beams")
         return LengthLimit(in_memory, "kv_cache_mb")
 
-    def _merge(self, asked: Parameters, is_chat: bool) -> MergedParameters:
+    def _merge(self, asked: "Parameters", is_chat: bool) -> MergedParameters:
         merged = self._merged.get(id(asked))
         if merged is None:
             merged = self._merged[id(asked)] = MergedParameters(asked, self._profile, is_chat)

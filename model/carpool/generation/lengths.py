@@ -1,11 +1,14 @@
 """Fits a prompt and its answer into the model's context."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from carpool.errors import BadRequest
 from carpool.generation.profile import ModelProfile
 from carpool.generation.prompts import truncate
-from carpool.jobs.parameters import Parameters
+
+if TYPE_CHECKING:
+    from carpool.jobs.parameters import Parameters
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class FittedLengths:
 
 def fit(
     prompt: list[int],
-    asked: Parameters,
+    asked: "Parameters",
     default_new: int,
     limit: LengthLimit,
     may_truncate: bool,
@@ -73,7 +76,7 @@ def fit(
     return FittedLengths(prompt, min(wanted, room), _min_new(asked, given, profile))
 
 
-def _min_new(asked: Parameters, given: int, profile: ModelProfile) -> int:
+def _min_new(asked: "Parameters", given: int, profile: ModelProfile) -> int:
     if asked.min_new_tokens is not None:
         return asked.min_new_tokens
     if asked.min_length is not None:
@@ -83,14 +86,14 @@ def _min_new(asked: Parameters, given: int, profile: ModelProfile) -> int:
     )
 
 
-def _check_order(asked: Parameters) -> None:
+def _check_order(asked: "Parameters") -> None:
     for unit in ("new_tokens", "length"):
         least, most = getattr(asked, f"min_{unit}"), getattr(asked, f"max_{unit}")
         if least and most and least > most:
             raise BadRequest(f"min_{unit} ({least}) is above max_{unit} ({most})")
 
 
-def _too_long(length: int, asked: Parameters, limit: LengthLimit, profile: ModelProfile) -> str:
+def _too_long(length: int, asked: "Parameters", limit: LengthLimit, profile: ModelProfile) -> str:
     if asked.max_new_tokens and length < limit.tokens and not profile.is_encoder_decoder:
         return (
             f"the prompt's {length} tokens plus max_new_tokens ({asked.max_new_tokens}) pass "

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from carpool.generation.merged_parameters import MergedParameters
-from carpool.plans.sampling import TokenArray, TokenBias
+from carpool.plans.sampling import Penalties, TokenArray, TokenBias
 
 # N-grams are compared by a rolling hash. With these, a false match is a one in 10^18 chance.
 _MODULUS = 2**61 - 1
 _BASE = random.SystemRandom().randrange(2**32, _MODULUS)
+_BANS_IN_CONFIG = ("bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size")
 
 
 def _no_tokens() -> TokenArray:
@@ -19,12 +20,11 @@ def _no_tokens() -> TokenArray:
 
 @dataclass(frozen=True, slots=True)
 class TokenHistory:
-    """What the penalties need to know of one row. It never changes, so beams can share one."""
+    """What the penalties need to know of one row. Beams and drafts can share one."""
 
-    generated: TokenArray = field(default_factory=_no_tokens)
-    """The distinct tokens of the answer."""
-    counts: TokenArray = field(default_factory=_no_tokens)
-    """How often each of them has come."""
+    answer: list[int] = field(default_factory=list)
+    """Only the first `answer_length` are this row's. Whoever goes on from here first appends."""
+    answer_length: int = 0
     ngram_leads: TokenArray = field(default_factory=_no_tokens)
     """For each n-gram so far, the hash of all its tokens but the last."""
     ngram_ends: TokenArray = field(default_factory=_no_tokens)
@@ -42,24 +42,35 @@ class LogitsProcessor:
         self._defaults = merged.profile.defaults
         self._start_length = len(start)
         self._min_new = min_new
-        self.repetition_penalty: float = merged["repetition_penalty"]
-        self._prompt_tokens = np.unique(start) if self.repetition_penalty != 1 else _no_tokens()
-        self._penalises_answer = bool(
-            merged.asked.presence_penalty or merged.asked.frequency_penalty
+        asked = merged.asked
+        self._amounts = (
+            merged["repetition_penalty"],
+            asked.presence_penalty,
+            asked.frequency_penalty,
         )
+        self._has_penalties = self._amounts != (1, 0, 0)
+        self._prompt_tokens = list(set(start)) if merged["repetition_penalty"] != 1 else []
         self._ngram_size: int = merged["no_repeat_ngram_size"]
         self._oldest_weight = pow(_BASE, max(0, self._ngram_size - 1), _MODULUS)
         self.initial_history = self._index_ngrams(start) if self._ngram_size else TokenHistory()
         self._source_ngram_size: int = self._defaults.get("encoder_no_repeat_ngram_size", 0)
         self._source_ngrams = _ends_by_lead(source or start, self._source_ngram_size)
+        self.has_history = self._has_penalties or bool(self._ngram_size)
+        has_bans = min_new > 0 or not self._defaults.keys().isdisjoint(_BANS_IN_CONFIG)
+        self.is_constant = not (self.has_history or has_bans)
+        """Whether it does the same to the scores of every token."""
 
     def advance(self, history: TokenHistory, tokens: list[int], token: int) -> TokenHistory:
         """Returns the history of a row of `tokens` once `token` has been appended to it."""
-        if self._penalises_answer or self.repetition_penalty != 1:
-            generated, counts = history.generated, history.counts
-            if token not in generated:
-                generated, counts = np.append(generated, token), np.append(counts, 0)
-            history = replace(history, generated=generated, counts=counts + (generated == token))
+        if self._has_penalties:
+            answer, length = history.answer, history.answer_length
+            if len(answer) == length:
+                answer.append(token)
+            elif answer[length] != token:
+                answer = [*answer[:length], token]
+            history = TokenHistory(
+                answer, length + 1, history.ngram_leads, history.ngram_ends, history.next_lead
+            )
         if self._ngram_size:
             if len(tokens) >= self._ngram_size - 1:
                 leads = np.append(history.ngram_leads, history.next_lead)
@@ -69,17 +80,14 @@ class LogitsProcessor:
             history = replace(history, next_lead=next_lead)
         return history
 
-    def repeated(self, history: TokenHistory) -> tuple[TokenArray, ...]:
-        return (self._prompt_tokens, history.generated) if self.repetition_penalty != 1 else ()
+    def penalties(self, history: TokenHistory) -> Penalties | None:
+        if not self._has_penalties:
+            return None
+        return Penalties(self._prompt_tokens, history.answer, history.answer_length, *self._amounts)
 
     def biases(self, tokens: list[int], history: TokenHistory) -> tuple[TokenBias, ...]:
         merged = self._merged
         biases = list(merged.constant_biases)
-        if self._penalises_answer:
-            penalties = (
-                merged.asked.presence_penalty + merged.asked.frequency_penalty * history.counts
-            )
-            biases.append(TokenBias(history.generated, -penalties.astype(np.float32)))
         if len(tokens) - self._start_length < self._min_new:
             biases.append(merged.ending_ban)
         if self._ngram_size:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from carpool.errors import BadRequest
 from carpool.generation.profile import ModelProfile
 from carpool.generation.prompts import check_ids
 from carpool.generation.stop_strings import StopStrings
-from carpool.jobs.parameters import Parameters
 from carpool.plans.sampling import SamplingFilters, TokenBias
+
+if TYPE_CHECKING:
+    from carpool.jobs.parameters import Parameters
 
 # These are transformers' own defaults, for what neither the request nor the model says.
 _FALLBACKS: dict[str, Any] = {
@@ -37,7 +39,7 @@ class MergedParameters:
     `merged[name]` reads the request, else the model's generation config, else transformers.
     """
 
-    def __init__(self, asked: Parameters, profile: ModelProfile, is_chat: bool) -> None:
+    def __init__(self, asked: "Parameters", profile: ModelProfile, is_chat: bool) -> None:
         self.asked = asked
         self.profile = profile
         if asked.grammar and (asked.num_beams or 1) > 1:

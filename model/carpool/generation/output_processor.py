@@ -14,14 +14,15 @@ class OutputProcessor:
         self._answer = answer
         self._params = params
         self._profile = params.profile
-        self._detokenizer = Detokenizer(params.profile.decode, params.start)
+        self._detokenizer = Detokenizer(params.profile.text_after, params.start)
         self._stops = StopFilter(params.merged.stop_strings)
 
     @property
     def has_ended(self) -> bool:
         return bool(self._answer.finish_reason)
 
-    def add(self, sampled: SampledToken, completes_grammar: bool = False) -> None:
+    def add(self, sampled: SampledToken, completes_grammar: bool = False) -> FinishReason | None:
+        """Returns why the answer has ended, if it has."""
         merged, token = self._params.merged, sampled.token
         reason: FinishReason | None = None
         if token in merged.eos_ids or completes_grammar:
@@ -30,11 +31,18 @@ class OutputProcessor:
             reason = "stop_sequence"
         elif len(self._answer.tokens) + 1 == self._params.max_new:
             reason = "length"
-        text = "" if token in merged.stop_ids else self._stops.add(self._detokenizer.add(token))
+        text = "" if token in merged.stop_ids else self._detokenizer.add(token)
+        if text and merged.stop_strings.longest:
+            text = self._stops.add(text)
         if reason:
             text += self._rest()
-        self._answer.tokens.append(self._token(sampled, text))
+        special = token in self._profile.special_ids
+        is_plain = sampled.logprob is None
+        self._answer.tokens.append(
+            Token(token, text, special) if is_plain else self._detailed(sampled, text, special)
+        )
         self._answer.finish_reason = "stop_sequence" if self._stops.found else reason
+        return self._answer.finish_reason
 
     def cut_short(self) -> None:
         if not self._answer.finish_reason:
@@ -44,10 +52,7 @@ class OutputProcessor:
     def _rest(self) -> str:
         return self._stops.add(self._detokenizer.rest()) + self._stops.rest()
 
-    def _token(self, sampled: SampledToken, text: str) -> Token:
-        special = sampled.token in self._profile.special_ids
-        if sampled.logprob is None:
-            return Token(sampled.token, text, special)
+    def _detailed(self, sampled: SampledToken, text: str, special: bool) -> Token:
         alternatives = tuple(
             Alternative(token, self._spell(token), logprob)
             for token, logprob in sampled.alternatives

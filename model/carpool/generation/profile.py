@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from carpool.errors import SetupError
 from carpool.generation.chat_template import turn_end_ids
+from carpool.generation.detokenizer import TextAfter
 from carpool.jobs.task_names import GENERATION
 from carpool.models.checkpoint import Checkpoint
 from carpool.settings import Settings
@@ -86,9 +87,20 @@ class ModelProfile:
         return frozenset([*self.tokenizer.all_special_ids, *marked])
 
     def decode(self, ids: list[int], keep_special: bool = False) -> str:
-        # Each new token is decoded several times, alone or in a pair, and most of those recur.
+        # A token is spelt in a pair, and most of those recur.
         decode = self._decode_remembering if len(ids) <= 2 else self._decode
         return decode(tuple(ids), keep_special)
+
+    @cached_property
+    def text_after(self) -> TextAfter:
+        """Nearly always it is given one token after one other, and many such pairs recur."""
+        text_of = lru_cache(_REMEMBERED_TEXTS)(self._decode)
+
+        @lru_cache(_REMEMBERED_TEXTS)
+        def text_after(read: tuple[int, ...], new: tuple[int, ...]) -> str:
+            return self._decode(read + new, False)[len(text_of(read, False)) :]
+
+        return text_after
 
     def default_ids(self, name: str) -> list[int]:
         value = self.defaults.get(name, [])
@@ -98,7 +110,19 @@ class ModelProfile:
     def _decode_remembering(self) -> Callable[[tuple[int, ...], bool], str]:
         return lru_cache(_REMEMBERED_TEXTS)(self._decode)
 
+    @cached_property
+    def _plain_backend(self) -> Callable[[tuple[int, ...], bool], str] | None:
+        """The tokenizers library's own `decode`, if transformers would only check the arguments."""
+        kind = type(self.tokenizer)
+        is_plain = all(
+            getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name)
+            for name in ("decode", "_decode")
+        )
+        return self.tokenizer.backend_tokenizer.decode if is_plain else None
+
     def _decode(self, ids: tuple[int, ...], keep_special: bool) -> str:
+        if backend := self._plain_backend:
+            return backend(ids, not keep_special)
         # Clean-up rewrites earlier text when later text arrives, which a stream cannot do.
         text: str = self.tokenizer.decode(
             list(ids), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False

@@ -35,7 +35,8 @@ class FaultIsolator:
         self._scheduler = scheduler
         self._sequences = sequences
         self._backoff = LimitBackoff(self._limits)
-        self._limits_before: dict[Sequence, BatchLimits] = {}
+        self.limits_before: dict[Sequence, BatchLimits] = {}
+        """For those that were in a pass that ran out of memory, the limits until then."""
 
     def set_limits(self, limits: BatchLimits) -> None:
         self._apply(limits)
@@ -51,7 +52,7 @@ class FaultIsolator:
             self._scheduler.clear_suspicion(sequence)
 
     def forget(self, sequence: Sequence) -> None:
-        self._limits_before.pop(sequence, None)
+        self.limits_before.pop(sequence, None)
 
     def after_error(self, output: SchedulerOutput, error: Exception, had_drafts: bool) -> Failures:
         """Arranges the retry of a pass that raised, and returns the sequences to fail."""
@@ -81,7 +82,7 @@ class FaultIsolator:
 
     def _after_out_of_memory(self, output: SchedulerOutput) -> Failures:
         for sequence in output.num_scheduled_tokens:
-            self._limits_before.setdefault(sequence, self._limits)
+            self.limits_before.setdefault(sequence, self._limits)
         if self._scheduler.shrink(output):
             self._backoff.note_out_of_memory()
             log.warning(
@@ -90,7 +91,7 @@ class FaultIsolator:
             return {}
         # It was this input and not the batch, so the others get their limits back.
         (sequence,) = output.num_scheduled_tokens
-        self._apply(self._limits_before[sequence])
+        self._apply(self.limits_before[sequence])
         return {sequence: TooBig("the input does not fit in memory even by itself; shorten it")}
 
     def _after_lost_runner(self, output: SchedulerOutput, lost: RunnerLost) -> Failures:

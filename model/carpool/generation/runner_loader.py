@@ -4,9 +4,9 @@ import torch
 
 from carpool.distributed.degrees import choose_degree
 from carpool.distributed.group import RankGroup
-from carpool.models.architecture import attention_options, auto_class
 from carpool.models.checkpoint import Checkpoint
 from carpool.models.load_errors import as_load_error
+from carpool.models.placement import load_on_device
 from carpool.platform.devices import choose_device, choose_dtype
 from carpool.runner.base import Runner
 from carpool.runner.builder import RunnerBuilder
@@ -37,7 +37,5 @@ def _local_builder(checkpoint: Checkpoint, settings: Settings, max_length: int) 
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dtype = choose_dtype(settings, device, config)
-    model = checkpoint.model(
-        auto_class(config), dtype=dtype, device_map=device, **attention_options(config)
-    )
+    model = load_on_device(checkpoint, settings, device, dtype)
     return RunnerBuilder(model, SelfCheck(model, device, dtype, max_length), settings, max_length)

@@ -8,6 +8,8 @@ from carpool.generation.merged_parameters import MergedParameters
 from carpool.generation.profile import ModelProfile
 from carpool.plans.sampling import SamplingMetadata
 
+_FORCED_IN_CONFIG = ("forced_bos_token_id", "forced_eos_token_id")
+
 
 class SamplingParams:
     """One input's prompt, lengths, seed and parameters. All its answers share one."""
@@ -24,6 +26,9 @@ class SamplingParams:
         self.block_keys: list[bytes] = []
         """The scheduler keeps the prefix cache's keys for `start` here, to hash it only once."""
         self.logits_processor = LogitsProcessor(merged, self.start, self.source, lengths.min_new)
+        is_forced = not profile.defaults.keys().isdisjoint(_FORCED_IN_CONFIG)
+        self.varies = is_forced or not self.logits_processor.is_constant
+        """Whether the metadata of two tokens can differ in more than their noise."""
 
     def metadata(
         self, tokens: list[int], history: TokenHistory, stream: int, allowed: bytes | None = None
@@ -32,9 +37,8 @@ class SamplingParams:
         asked, processor = self.merged.asked, self.logits_processor
         return SamplingMetadata(
             filters=self.merged.filters,
-            noise_key=self._noise_key(len(tokens), stream) if self.merged.filters else 0,
-            repetition_penalty=processor.repetition_penalty,
-            repeated=processor.repeated(history),
+            noise_key=self.noise_key(len(tokens), stream) if self.merged.filters else 0,
+            penalties=processor.penalties(history),
             biases=processor.biases(tokens, history),
             allowed=allowed,
             forced=() if allowed else self._forced(len(tokens)),
@@ -42,7 +46,7 @@ class SamplingParams:
             num_alternatives=min(asked.top_n_tokens, self.profile.vocab_size),
         )
 
-    def _noise_key(self, length: int, stream: int) -> int:
+    def noise_key(self, length: int, stream: int) -> int:
         """It depends on nothing but the input, so neither neighbours nor preemption move it."""
         name = f"{self.seed} {stream} {length - len(self.start)}".encode()
         return int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True)

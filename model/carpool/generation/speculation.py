@@ -49,8 +49,7 @@ def propose_drafts(
     num_tokens = output.num_tokens
     if not isinstance(output.plan, PackedPlan) or num_tokens > _MAX_PASS_TOKENS:
         return []
-    # This is how many tokens the batch would have made in the time that one draft adds to it.
-    cost_per_token = num_tokens / (cost.overhead_tokens + num_tokens)
+    cost_per_token = _cost_per_token(num_tokens, cost)
     spare = min(scheduler.max_rows, scheduler.token_budget) - num_tokens
     drafts = []
     for decoding in sampling:
@@ -63,3 +62,20 @@ def propose_drafts(
             drafts.append(DraftTokens(decoding, tokens))
             spare -= len(tokens)
     return drafts
+
+
+def has_drafts(output: SchedulerOutput, sampling: list[Decoding], cost: CostModel) -> bool:
+    """Whether the text so far suggests drafts, which makes it worth waiting for its next token."""
+    if not 0 < output.num_tokens <= _MAX_PASS_TOKENS:
+        return False
+    cost_per_token = _cost_per_token(output.num_tokens, cost)
+    return any(
+        decoding.proposer.propose(decoding.sequence.rows[0].tokens, cost_per_token)
+        for decoding in sampling
+        if isinstance(decoding, SingleRow) and decoding.may_speculate
+    )
+
+
+def _cost_per_token(num_tokens: int, cost: CostModel) -> float:
+    """How many tokens the batch would have made in the time that one draft adds to it."""
+    return num_tokens / (cost.overhead_tokens + num_tokens)

@@ -17,11 +17,13 @@ _WIDE_CHARSETS = ("utf-16", "utf-32")
 
 # Clients split streams on these as well as on "\n".
 _LINE_BREAKS = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029"}
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def to_json(value: object) -> str:
     """Strict JSON on one line that can always be written as UTF-8."""
-    return escape_json_line(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    text = _ENCODER.encode(value)
+    return text if text.isascii() else escape_json_line(text)
 
 
 def escape_json_line(text: str) -> str:

@@ -2,10 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from carpool.errors import CarpoolError
-from carpool.jobs.parameters import Parameters
+
+if TYPE_CHECKING:  # The engine runs without pydantic, as `make gpu-check` needs.
+    from carpool.jobs.parameters import Parameters
 
 FinishReason = Literal["length", "eos_token", "stop_sequence", "deadline"]
 
@@ -60,7 +62,7 @@ class Job:
     """
 
     prompt: object
-    parameters: Parameters
+    parameters: "Parameters"
     default_new_tokens: int = 0
     options: object = None
     """A one-pass task's parameters, which only the task can check."""
@@ -86,4 +88,7 @@ class Job:
     def done(self) -> bool:
         if self.error or self.result is not None:
             return True
-        return bool(self.answers) and all(answer.finish_reason for answer in self.answers)
+        for answer in self.answers:  # This is asked for each row of each pass, so `all` would show.
+            if not answer.finish_reason:
+                return False
+        return bool(self.answers)

@@ -20,6 +20,9 @@ class ConvertedLinear(nn.Module, ABC):
     @abstractmethod
     def forward(self, hidden: Tensor) -> Tensor: ...
 
+    def check_variants(self, hidden: Tensor) -> None:
+        """Runs every kernel that some batch could choose, so that none compiles during a request."""
+
 
 def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     """Returns a plain linear layer over these tensors, without copying them."""

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,17 @@ from transformers.pytorch_utils import Conv1D
 from carpool.errors import Mismatch
 from carpool.kernels.cpu import library
 from carpool.layers import prepacked_linear
-from carpool.layers.base import ConvertedLinear
+from carpool.layers.base import ConvertedLinear, linear_from
+from carpool.layers.host_linear import HostLinear
 from carpool.layers.int8_linear import Int8Linear
 from carpool.layers.native_linear import NativeLinear
+from carpool.layers.triton_linear import TritonLinear
 from carpool.platform.devices import has_triton
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_PLAIN_KINDS = (nn.Linear, Conv1D, HostLinear)
 _READ_DIRECTLY = ("dt_proj",)  # Mamba multiplies by this layer's weight without calling it.
 # The most that one product may differ from the plain layer's, by the type that it rounds to.
 _TOLERANCE = {
@@ -50,30 +54,52 @@ class LinearMethod:
 
         The first layer of each shape is compared with the one that it replaces.
         """
-        checked_shapes = set()
-        for parent in [m for m in model.modules() if type(m) not in (nn.Linear, Conv1D)]:
-            # Only the names are listed, so that each old layer is freed when it is replaced.
-            for name in [name for name, _ in parent.named_children()]:
-                child = getattr(parent, name)
-                if type(child) not in (nn.Linear, Conv1D) or name in _READ_DIRECTLY:
-                    continue
-                # Conv1D is GPT-2's linear layer, which is stored transposed.
-                weight = child.weight.T if type(child) is Conv1D else child.weight
-                converted = self.make(weight, child.bias)
-                if weight.shape not in checked_shapes:
-                    checked_shapes.add(weight.shape)
-                    self._check(converted, weight, child.bias)
-                setattr(parent, name, converted)
+        checked_shapes: set[object] = set()
+        for parent, name in plain_linears(model):
+            weight, bias = weight_and_bias(getattr(parent, name))
+            converted = self.make(weight, bias)
+            if (shape := (weight.shape, bias is None)) not in checked_shapes:
+                checked_shapes.add(shape)
+                self._check(converted, weight, bias)
+            setattr(parent, name, converted)
+            del weight
+            torch.cuda.empty_cache()  # Otherwise the next layer is carved from what this one left.
         return bool(checked_shapes)
 
     def _check(self, converted: ConvertedLinear, weight: Tensor, bias: Tensor | None) -> None:
         generator = torch.Generator().manual_seed(0)
         hidden = torch.randn(_CHECKED_ROWS, weight.shape[1], generator=generator).to(weight)
-        expected = linear(hidden, weight, bias).float()
-        error = (converted.forward(hidden).float() - expected).norm()
+        expected = linear(hidden, weight, bias).float().cpu()
+        error = (converted.forward(hidden).float().cpu() - expected).norm()
         tolerance = max(_TOLERANCE[weight.dtype], _TOLERANCE[self.rounded_to or weight.dtype])
-        if not error <= tolerance * expected.norm():
-            raise Mismatch(f"a linear layer's output is off by {error / expected.norm():.2%}")
+        message = f"a linear layer's output is off by {error / expected.norm():.2%}"
+        Mismatch.unless(bool(error <= tolerance * expected.norm()), message)
+        converted.check_variants(hidden)
+
+
+def plain_linears(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Returns each one's parent and name, and not the layer, so that replacing it frees it."""
+    return [
+        (parent, name)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if type(child) in _PLAIN_KINDS and name not in _READ_DIRECTLY
+    ]
+
+
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """Conv1D is GPT-2's linear layer, which is stored transposed."""
+    return layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
+
+
+def fuse(*layers: Any) -> nn.Module:
+    """Returns one plain layer whose outputs are those of all these, side by side."""
+    first = layers[0]
+    bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
+    if isinstance(first, HostLinear):
+        parts = [part for layer in layers for part in layer.parts]
+        return HostLinear(parts, bias, first.device, first.dtype)
+    return linear_from(torch.cat([layer.weight for layer in layers]), bias)
 
 
 def rounding(settings: Settings, device: torch.device, generates: bool) -> torch.dtype | None:
@@ -90,7 +116,11 @@ def rounding(settings: Settings, device: torch.device, generates: bool) -> torch
 
 
 def choose(
-    settings: Settings, device: torch.device, dtype: torch.dtype, generates: bool
+    settings: Settings,
+    device: torch.device,
+    dtype: torch.dtype,
+    generates: bool,
+    is_invariant: bool = False,
 ) -> LinearMethod | None:
     """Returns the best method that the settings and the machine allow, if any beats torch's."""
     on_cpu = device.type == "cpu"
@@ -101,8 +131,10 @@ def choose(
             return LinearMethod("native_kernels", make, rounded_to)
         log.info("Running without native_kernels: %s", obstacle)
     if settings.quantize:
-        make_int8 = partial(Int8Linear, with_triton=has_triton(device))
-        return LinearMethod("quantize", make_int8, torch.int8)
+        on_triton = partial(TritonLinear, rounded_to=torch.int8)
+        return LinearMethod("quantize", on_triton if has_triton(device) else Int8Linear, torch.int8)
+    if is_invariant and has_triton(device):
+        return LinearMethod("batch_invariant", TritonLinear)
     if on_cpu and settings.prepack_weights:
         if not (obstacle := prepacked_linear.why_not(dtype)):
             return LinearMethod("prepack_weights", prepacked_linear.PrepackedLinear)

@@ -8,10 +8,23 @@ from carpool.kernels.formats import GROUP
 
 # If a group's sizes add up to this at most, its products with 16-bit inputs fit in 32 bits.
 _MOST_SUM = 2**16 - GROUP
+# Rounding holds three float32 copies of the weights that it takes at a time.
+_WEIGHTS_AT_A_TIME = 2**23
 
 
 def quantise(weight: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor]:
     """Returns integers, padded to whole groups, and a float32 scale for each row and group."""
+    rows, num_groups = len(weight), -(-weight.shape[1] // GROUP)
+    integers = weight.new_empty(rows, num_groups * GROUP, dtype=dtype)
+    scales = weight.new_empty(rows, num_groups, dtype=torch.float32)
+    step = max(1, _WEIGHTS_AT_A_TIME // weight.shape[1])
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        integers[part], scales[part] = _quantise_rows(weight[part], dtype)
+    return integers, scales
+
+
+def _quantise_rows(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     sizes = groups.abs()
     scales = torch.maximum(

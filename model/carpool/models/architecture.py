@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from carpool.settings import Settings
@@ -17,14 +18,16 @@ def auto_class(config: Any) -> Any:
 
 def skeleton(config: Any, dtype: torch.dtype, settings: Settings) -> Any:
     """The model with real buffers, and parameters that take no memory."""
-    from accelerate import init_empty_weights
-
-    with init_empty_weights():
+    with register_module_parameter_registration_hook(_without_storage):
         model = auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=settings.trust_remote_code
         )
     model.tie_weights()
     return model
+
+
+def _without_storage(module: object, name: str, parameter: Any) -> torch.nn.Parameter:
+    return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:

@@ -8,8 +8,10 @@ class Span(NamedTuple):
     """The tokens of one row that a packed pass computes."""
 
     tokens: list[int]
+    """A pending token, which the pass before is still sampling in its row n, is given as `~n`."""
     start: int
     blocks: list[int]
+    """The row's own list, which only ever grows. Any other change makes a new list."""
     sampled: bool
 
     @property
@@ -24,6 +26,7 @@ class PackedPlan:
     spans: list[Span]
     copies: list[tuple[int, int]] = field(default_factory=list)
     """The blocks to copy first, as (from, to), because beams have diverged in them."""
+    has_pending_tokens: bool = False
 
 
 @dataclass(frozen=True)

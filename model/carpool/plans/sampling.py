@@ -31,6 +31,19 @@ class TokenBias(NamedTuple):
     amounts: NDArray[np.float32]
 
 
+class Penalties(NamedTuple):
+    """What a row's earlier tokens cost it. The lists only ever grow, so devices keep copies."""
+
+    prompt: list[int]
+    """Its distinct tokens, if they count."""
+    answer: list[int]
+    answer_length: int
+    """What the list has beyond this belongs to a draft or to another beam."""
+    repetition: float
+    presence: float
+    frequency: float
+
+
 @dataclass(frozen=True, slots=True)
 class BeamGroup:
     """The rows of one beam search, which follow each other and compete for the next places."""
@@ -45,14 +58,12 @@ class BeamGroup:
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """How to choose one row's next token. It holds all the state, so the sampler has none."""
+    """How to choose one row's next token. The result depends on nothing else."""
 
     filters: SamplingFilters | None = None
     """`None` asks for the best token."""
     noise_key: int = 0
-    repetition_penalty: float = 1.0
-    repeated: tuple[TokenArray, ...] = ()
-    """The tokens that the repetition penalty applies to. A token may be listed twice."""
+    penalties: Penalties | None = None
     biases: tuple[TokenBias, ...] = ()
     allowed: bytes | None = None
     """A grammar's mask, with one bit per token."""

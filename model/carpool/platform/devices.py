@@ -1,6 +1,8 @@
 """Chooses the device and the precision, copies to the device, and reads its errors."""
 
 import os
+import time
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -43,6 +45,41 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     """Copies values to the device without waiting for the work that is queued there."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def using(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the calling thread's current GPU, and any thread may run a pass."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+class DeviceTimer:
+    """Times the work that is queued on the current device between its creation and `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._start = self._end = self._mark()
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def wait(self) -> float:
+        """Waits for that work alone, and returns its seconds."""
+        if not self._on_gpu:
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether passes are launched ahead. The interpreter takes a GPU's path here too."""
+    return device.type == "cuda" or has_triton(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from carpool.protocol import routing
 from carpool.protocol.dialects.base import Dialect
 from carpool.protocol.dialects.openai import OpenAiDialect
 from carpool.protocol.hook_thread import HookThread
-from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body
+from carpool.protocol.wire import NOTHING_YET, RawRequest, Reply, decode_body, frame
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Request:
         self._is_rendering = False
         self._rendered = NOTHING_YET
         self._stream_began = False
-        self._tokens_sent: Counter[tuple[int, int]] = Counter()
+        self._tokens_sent: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._jobs_sent: set[int] = set()
 
     def parse(self) -> None:
@@ -115,8 +115,11 @@ class Request:
         if not self._stream_began and (error := request_error(jobs)):
             return self._refusal(error)
         if dialect.stream:
-            return self._guarded(partial(self._stream, dialect, jobs))
-        if not self._is_rendering and all(job.done for job in jobs):
+            try:
+                return self._stream(dialect, jobs)
+            except Exception as fault:
+                return self._refusal(self._own_fault(fault))
+        if not self._is_rendering and jobs[-1].done and all(job.done for job in jobs):
             self._is_rendering = True
             if self._context.hooks.has_postprocess or _is_large(jobs):
                 self._context.defer(self.request_id, partial(self._render, dialect, jobs))
@@ -140,39 +143,40 @@ class Request:
         return dialect
 
     def _render(self, dialect: Dialect, jobs: Sequence[Job]) -> None:
-        def whole_reply() -> Reply:
+        try:
             whole, hooks = dialect.whole(jobs), self._context.hooks
             if hooks.has_postprocess:
-                return Reply(hooks.postprocess(whole, self._body_for_hook))
-            return Reply(_to_json_in_pieces(whole) if _is_large(jobs) else to_json(whole))
-
-        self._rendered = self._guarded(whole_reply)
-
-    def _guarded(self, make_reply: Callable[[], Reply]) -> Reply:
-        try:
-            return make_reply()
+                self._rendered = Reply(hooks.postprocess(whole, self._body_for_hook))
+            else:
+                self._rendered = Reply(
+                    _to_json_in_pieces(whole) if _is_large(jobs) else to_json(whole)
+                )
         except Exception as error:
-            return self._refusal(self._own_fault(error))
+            self._rendered = self._refusal(self._own_fault(error))
 
     def _stream(self, dialect: Dialect, jobs: Sequence[Job]) -> Reply:
         # The status stays open until there is a token to send.
         if not self._stream_began and not any(a.tokens for job in jobs for a in job.answers):
             return NOTHING_YET
         self._stream_began = True
-        chunks: list[object] = []
+        body, last = "", True
         for job in jobs:
             if job.index in self._jobs_sent:
                 continue
             for number, answer in enumerate(job.answers):
-                for position in range(self._tokens_sent[job.index, number], len(answer.tokens)):
-                    chunks += dialect.token_chunks(job, number, position)
-                    self._tokens_sent[job.index, number] += 1
+                key, length = (job.index, number), len(answer.tokens)
+                for position in range(self._tokens_sent[key], length):
+                    for chunk in dialect.token_chunks(job, number, position):
+                        body += frame(chunk, dialect.stream_type)
+                self._tokens_sent[key] = length
             if job.error:
-                chunks.append(dialect.error_chunk(job, job.error))
+                body += frame(dialect.error_chunk(job, job.error), dialect.stream_type)
             if job.done:
                 self._jobs_sent.add(job.index)
-        last = len(self._jobs_sent) == len(jobs)
-        body = "".join(map(dialect.frame, chunks)) + (dialect.closing(jobs) if last else "")
+            else:
+                last = False
+        if last:
+            body += dialect.closing(jobs)
         return Reply(body, dialect.stream_type, last)
 
     def _refusal(self, error: CarpoolError) -> Reply:

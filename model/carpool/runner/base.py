@@ -1,7 +1,7 @@
 """What the generation engine needs from whatever runs its plans."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from carpool.errors import Fault, Unavailable
 from carpool.plans.forward import Plan
@@ -30,6 +30,8 @@ class RunnerInfo:
     device: str
     dtype: str
     speedups: tuple[str, ...] = ()
+    is_asynchronous: bool = False
+    """Whether a pass that has been submitted goes on while the host does other work."""
 
     @property
     def summary(self) -> str:
@@ -40,8 +42,19 @@ class RunnerInfo:
         return f"{layout} on {place} in {self.dtype}{extras}"
 
 
+class PassResult(NamedTuple):
+    """What one pass has sampled, and how long the device took over it."""
+
+    sampled: list[SampledTokens]
+    seconds: float
+
+
 class Runner(Protocol):
-    """A loaded model and its sampler, in this process or across ranks."""
+    """A loaded model and its sampler, in this process or across ranks.
+
+    A pass is `submit`, `submit_sampling` and `collect`. The next pass's `submit` may come before
+    that `collect`, so that the device always has work. An error may come from any of the three.
+    """
 
     info: RunnerInfo
     restarts: int
@@ -50,7 +63,13 @@ class Runner(Protocol):
     @property
     def fault(self) -> Fault | None: ...
 
-    def run(self, plan: Plan, sampling: list[SamplingMetadata]) -> list[SampledTokens]:
-        """Runs one pass. `sampling` has an entry for each row that the plan samples."""
+    def submit(self, plan: Plan) -> None:
+        """Starts a forward pass."""
+
+    def submit_sampling(self, sampling: list[SamplingMetadata]) -> None:
+        """Takes an entry for each row that the last plan samples."""
+
+    def collect(self) -> PassResult:
+        """Waits for the pass whose sampling was submitted last."""
 
     def close(self) -> None: ...

@@ -12,24 +12,29 @@ import torch
 from carpool.attention import native_backend
 from carpool.attention.base import AttentionBackend, AttentionOptions
 from carpool.attention.batch import PackedBatch
+from carpool.attention.device_table import DeviceTable
 from carpool.attention.kv_cache import KvCache
 from carpool.attention.self_check import check_backend
-from carpool.errors import Mismatch, SetupError
+from carpool.errors import Mismatch, NotApplicable, SetupError
 from carpool.layers import linear_methods
-from carpool.models import architecture, fused_llama, native_llama
+from carpool.models import architecture, decoder, native_forward
+from carpool.models.placement import weight_bytes
+from carpool.models.torch_forward import TorchForward
 from carpool.models.transformers_forward import through_transformers, why_not_packable
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import Span
-from carpool.platform.devices import has_triton, is_out_of_memory
+from carpool.platform.devices import has_triton, is_asynchronous
 from carpool.platform.units import MIB
 from carpool.runner import memory
 from carpool.runner.base import RunnerInfo
-from carpool.runner.cuda_graphs import DecodeGraphs
+from carpool.runner.cuda_graphs import PassGraphs
 from carpool.runner.fallbacks import trying
-from carpool.runner.local import LocalRunner, PlannedModel, run_plan
+from carpool.runner.invariance import check_invariance
+from carpool.runner.local import LocalRunner, PlannedModel
 from carpool.runner.packed_model import PackedModel
 from carpool.runner.padded_model import PaddedModel
-from carpool.runner.self_check import SelfCheck, check_native_sampler
+from carpool.runner.sampler import SamplerKernel
+from carpool.runner.self_check import SelfCheck, check_sampler
 from carpool.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,6 +43,11 @@ log = logging.getLogger(__name__)
 _MOST_BATCHES_KEPT = 4
 # The runner's summary already says these in other words.
 _NOT_LISTED = ("packing", "quantize")
+# A larger pass takes the device longer than it takes the host to launch it.
+_GRAPH_TOKENS = 512
+# In a capture, transformers copies an expert's weights for each token that is routed to it.
+_GRAPH_TOKENS_WITH_EXPERTS = 8
+_NATIVE_CHECK_VOCABULARY = 300
 
 
 class RunnerBuilder:
@@ -58,18 +68,42 @@ class RunnerBuilder:
         self._device: torch.device = model.device
         self._dtype: torch.dtype = model.dtype
         self._on_gpu = self._device.type == "cuda"
-        self._weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self._vocab_size: int = self._config.get_text_config(decoder=True).vocab_size
+        self._weight_bytes = weight_bytes(model)
+        self._has_experts = any(parameter.ndim == 3 for parameter in model.parameters())
         self._speedups: list[str] = []
+        self._sampler: SamplerKernel = "torch"
+        self._is_packed = self._wants("packing", why_not_packable(model, max_length))
+        self._is_fused = self._is_packed and self._wants("lean_layers", decoder.why_not(model))
+        self._is_invariant = self._wants_invariance()
         self._linear_method = linear_methods.choose(
-            settings, self._device, self._dtype, generates=True
+            settings, self._device, self._dtype, generates=True, is_invariant=self._is_invariant
         )
 
     @torch.inference_mode()
     def build(self) -> LocalRunner:
-        is_packed = self._wants("packing", why_not_packable(self._model, self._max_length))
-        model, info = self._build_packed() if is_packed else self._build_padded()
+        model, info = self._build_packed() if self._is_packed else self._build_padded()
         speedups = dict.fromkeys(name for name in self._speedups if name not in _NOT_LISTED)
-        return LocalRunner(model, replace(info, speedups=tuple(speedups)))
+        info = replace(info, speedups=tuple(speedups))
+        return LocalRunner(model, info, self._device, self._sampler)
+
+    def _wants_invariance(self) -> bool:
+        """Unless it is set, it is on wherever the Triton kernels can give it at full speed."""
+        asked, obstacle = self._settings.batch_invariant, None
+        on_triton = has_triton(self._device) and self._settings.triton_attention
+        if not self._is_fused:
+            obstacle = "it needs lean_layers, since torch's own operations vary with the batch"
+        elif self._on_gpu and not on_triton:
+            obstacle = "it needs triton_attention"
+        if asked and obstacle:
+            raise SetupError(f"batch_invariant cannot be honoured: {obstacle}; or use backend=vllm")
+        if asked is not None or not has_triton(self._device):
+            return bool(asked)
+        if self._on_gpu and torch.cuda.get_device_capability(self._device) < (8, 0):
+            obstacle = "Triton uses no tensor cores on this GPU; set it to true to have it anyway"
+        if obstacle:
+            log.info("Running without batch_invariant: %s", obstacle)
+        return on_triton and not obstacle
 
     def _build_packed(self) -> tuple[PlannedModel, RunnerInfo]:
         check = self._check
@@ -79,9 +113,10 @@ class RunnerBuilder:
             layer_options = _layer_options(packed)
             self._use_backend(packed, packed.backend, layer_options)
             check.packed(packed)
-        if self._wants("lean_layers", fused_llama.why_not(self._model)):
+        if self._is_fused:
             with self._trying("lean_layers"):
-                packed.forward = self._model = fused_llama.FusedLlama(self._model)
+                self._model = decoder.Decoder(self._model)
+                packed.forward = TorchForward(self._model)
                 # A window can be too long for the check's sequences to show a mistake.
                 if _layer_options(packed) != layer_options:
                     raise Mismatch("its windows or scales differ from the plain model's")
@@ -92,14 +127,15 @@ class RunnerBuilder:
         self._choose_attention(packed, layer_options)
         info = self._size_memory(packed, kv.bytes_per_token, max_padded_length=0)
         packed.kv = kv.resized(max(check.num_blocks, info.kv_tokens // BLOCK_SIZE))
-        if "triton_attention" in self._speedups and self._wants("cuda_graphs"):
-            with self._trying("cuda_graphs"):
-                longest = min(self._max_length, info.kv_tokens)
-                packed.graphs = DecodeGraphs(
-                    packed.forward, packed.kv, self._device, info.max_rows, longest
-                )
-                check.packed(packed)
-        return packed, info
+        if "triton_attention" in self._speedups:
+            width = max(check.num_blocks, blocks_for(min(self._max_length, info.kv_tokens)))
+            packed.kv.table = DeviceTable(info.max_rows, width, self._device)
+            if self._wants("cuda_graphs"):
+                self._capture_graphs(packed, info)
+        if self._is_invariant:
+            with self._trying("batch_invariant"):
+                check_invariance(packed, info, self._vocab_size, self._max_length)
+        return packed, replace(info, is_asynchronous=is_asynchronous(self._device))
 
     def _choose_attention(self, packed: PackedModel, layer_options: list[AttentionOptions]) -> None:
         """Moves the model from torch's attention to a faster back end, where there is one."""
@@ -109,15 +145,39 @@ class RunnerBuilder:
                 return
             with self._trying("native_kernels"):
                 self._use_backend(packed, native_backend.NativeAttentionBackend, layer_options)
-                if native_llama.applies_to(self._model):
-                    packed.forward = native_llama.NativeLlama(self._model)
+                if native_forward.applies_to(self._model):
+                    packed.forward = native_forward.NativeForward(self._model)
                 self._check.packed(packed)
         elif has_triton(self._device) and self._wants("triton_attention"):
             with self._trying("triton_attention"):
                 from carpool.attention.triton_backend import TritonAttentionBackend
+                from carpool.models.triton_forward import TritonForward
 
                 self._use_backend(packed, TritonAttentionBackend, layer_options)
+                if self._is_fused:
+                    packed.forward = TritonForward(self._model)
                 self._check.packed(packed)
+                self._sampler = "triton"
+                check_sampler(self._sampler, self._device, self._vocab_size)
+
+    def _capture_graphs(self, packed: PackedModel, info: RunnerInfo) -> None:
+        most = (
+            _GRAPH_TOKENS_WITH_EXPERTS if self._has_experts else max(_GRAPH_TOKENS, info.max_rows)
+        )
+        with trying("cuda_graphs"):
+            try:
+                packed.graphs = PassGraphs(
+                    packed.forward,
+                    packed.kv,
+                    self._device,
+                    info.max_rows,
+                    min(most, info.max_tokens),
+                )
+            except NotApplicable as obstacle:  # Nothing has changed, so nothing is loaded again.
+                log.info("Running without cuda_graphs: %s", obstacle)
+                return
+            self._check.packed(packed)
+        self._speedups.append("cuda_graphs")
 
     def _use_backend(
         self,
@@ -164,7 +224,19 @@ class RunnerBuilder:
         self, model: PlannedModel, bytes_per_token: int, max_padded_length: int
     ) -> RunnerInfo:
         packed = isinstance(model, PackedModel)
-        limits, free, per_pass = self._profile(model, packed)
+        limits, free, per_pass = memory.profile(
+            partial(
+                memory.run_worst_pass,
+                model,
+                self._sampler,
+                self._max_length,
+                self._config.is_encoder_decoder,
+            ),
+            memory.PassLimits.of(self._settings, self._on_gpu, packed),
+            self._device,
+            # Ranks must all run the same passes, so only a lone runner may decide to try again.
+            may_shrink=self._degree == 1,
+        )
         spare = free - memory.margin(free, self._on_gpu)
         spare = (spare if self._on_gpu else spare // self._degree) - per_pass
         fitting, resident = memory.kv_tokens(spare, bytes_per_token, self._on_gpu, self._settings)
@@ -189,26 +261,6 @@ class RunnerBuilder:
             dtype=str(self._dtype).removeprefix("torch."),
         )
 
-    def _profile(self, model: PlannedModel, packed: bool) -> tuple[memory.PassLimits, int, int]:
-        """Halves the limits until the worst pass leaves room for keys and values."""
-        limits = memory.PassLimits.of(self._settings, self._on_gpu, packed)
-        while True:
-            plan, sampling = memory.worst_pass(
-                limits, self._max_length, packed, self._config.is_encoder_decoder
-            )
-            # Ranks must all run the same passes, so only a lone runner may decide to try again.
-            may_shrink = limits.tokens > BLOCK_SIZE and self._degree == 1
-            try:
-                free, needed = memory.measure(
-                    partial(run_plan, model, plan, sampling), self._device
-                )
-                if needed <= free // 2 or not may_shrink:
-                    return limits, free, needed
-            except Exception as error:
-                if not is_out_of_memory(error) or not may_shrink:
-                    raise
-            limits = limits.halved()
-
     @contextmanager
     def _converting_linears(self, method: linear_methods.LinearMethod) -> Iterator[None]:
         with self._trying(method.setting):
@@ -216,7 +268,8 @@ class RunnerBuilder:
                 raise Mismatch("the model has no plain linear layer to round")
             yield
             if method.setting == "native_kernels":
-                check_native_sampler()
+                self._sampler = "native"
+                check_sampler(self._sampler, self._device, _NATIVE_CHECK_VOCABULARY)
         if method.rounded_to:
             self._speedups.append(f"int{method.rounded_to.itemsize * 8} weights")
 
@@ -228,7 +281,7 @@ class RunnerBuilder:
 
     @contextmanager
     def _trying(self, setting: str) -> Iterator[None]:
-        with trying(setting):
+        with trying(setting, setting == "batch_invariant" and bool(self._settings.batch_invariant)):
             yield
         self._speedups.append(setting)
 

@@ -1,4 +1,4 @@
-"""Replays decode passes as CUDA graphs, which takes the cost of launching kernels away."""
+"""Replays small passes as CUDA graphs, which takes the cost of launching kernels away."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,99 +10,102 @@ from torch import Tensor
 
 from carpool.attention.batch import PackedBatch
 from carpool.attention.kv_cache import KvCache
+from carpool.errors import NotApplicable
 from carpool.models.transformers_forward import Forward
-from carpool.plans.blocks import blocks_for
 from carpool.plans.forward import Span
 
 if TYPE_CHECKING:
     from carpool.attention.triton_backend import TritonAttentionBackend
 
-_LARGEST_BUCKET = 256
-_NO_SLOT = -1
-
 Replay = Callable[[], object]
 
 
-def bucket_sizes(max_rows: int) -> list[int]:
-    largest = min(max_rows, _LARGEST_BUCKET)
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, _LARGEST_BUCKET, 32))
-    return [*(size for size in sizes if size < largest), largest]
+def bucket_sizes(max_tokens: int) -> list[int]:
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, max_tokens, 64))
+    return [*(size for size in sizes if size < max_tokens), max_tokens]
 
 
-class DecodeGraphs:
-    """One CUDA graph of a decode pass for each bucket of batch sizes.
+class PassGraphs:
+    """One CUDA graph for each bucket of token counts, whatever mix of prompts and rows it holds.
 
     A graph reads and writes fixed addresses, so each has inputs of its own that are refilled.
     """
 
     def __init__(
-        self, forward: Forward, kv: KvCache, device: torch.device, max_rows: int, max_length: int
+        self, forward: Forward, kv: KvCache, device: torch.device, max_rows: int, max_tokens: int
     ) -> None:
+        """It raises `NotApplicable` only while nothing has been changed or captured."""
         self._forward = forward
         self._kv = kv
         self._device = device
-        self._sizes = bucket_sizes(max_rows)
+        self._max_rows = max_rows
+        self._sizes = bucket_sizes(max_tokens)
         self._inputs: dict[int, TritonAttentionBackend] = {}
-        self._replays: dict[int, Replay] = {}
-        filler = Span([0], 0, [0], sampled=True)
-        largest = self._prepare([filler] * self._sizes[-1])
-        self._logits = forward(largest.batch, largest)
-        self._table = torch.zeros(
-            self._sizes[-1], blocks_for(max_length), dtype=torch.int32, device=device
-        )
-        capture = _CudaCapture() if device.type == "cuda" else lambda run: run
-        for size in reversed(self._sizes):  # The smaller graphs reuse the largest one's memory.
-            attention = self._inputs[size] = self._prepare([filler] * size)
-            attention.table = self._table[:size]
-            attention.tiles(1)
-            self._replays[size] = capture(partial(self._run, attention))
+        for size in reversed(self._sizes):
+            attention = self._inputs[size] = self._prepare([Span([0], 0, [0], True)], size)
+            attention.fix_addresses()
+            # Kernels compile and libraries allocate on first use, which a capture forbids.
+            logits = _without_waiting(partial(forward, attention.batch, attention), device)
+        self._logits = logits.new_empty(min(max_tokens, max_rows), logits.shape[1])
+        capture = capturer(device)
+        # The largest comes first, and the smaller graphs reuse its memory.
+        self._replays = {size: capture(partial(self._run, size)) for size in self._inputs}
 
     def covers(self, spans: list[Span]) -> bool:
-        return len(spans) <= self._sizes[-1] and all(
-            len(span.tokens) == 1 and span.sampled and blocks_for(span.end) <= self._table.shape[1]
-            for span in spans
-        )
+        tokens, _, blocks, _ = zip(*spans, strict=True)
+        table = self._kv.table
+        is_small = len(spans) <= self._max_rows and sum(map(len, tokens)) <= self._sizes[-1]
+        return is_small and table is not None and table.fits(list(blocks))
 
-    def logits(self, spans: list[Span]) -> Tensor:
-        rows = len(spans)
-        size = self._sizes[bisect_left(self._sizes, rows)]
-        given, fixed = self._prepare(spans), self._inputs[size]
-        # Filler rows write no keys and attend to none.
-        for source, target, filler in (
-            (given.batch.ids, fixed.batch.ids, 0),
-            (given.batch.positions, fixed.batch.positions, 0),
-            (given.batch.slots, fixed.batch.slots, _NO_SLOT),
-            (given.batch.sampled, fixed.batch.sampled, 0),
-            (given.tiles(1), fixed.tiles(1), 0),
-        ):
-            target[:rows].copy_(source)
-            if rows < size:
-                target[rows:].fill_(filler)
-        self._table[:rows, : given.table.shape[1]].copy_(given.table)
+    def logits(self, spans: list[Span], last_tokens: Tensor | None) -> Tensor:
+        num_tokens = sum(map(len, [span.tokens for span in spans]))
+        size = self._sizes[bisect_left(self._sizes, num_tokens)]
+        given = self._prepare(spans, size)
+        if last_tokens is not None:
+            given.batch.fill_pending_tokens(last_tokens)
+        self._inputs[size].refill(given)
         self._replays[size]()
-        return self._logits[:rows].clone()  # The next replay overwrites it.
+        return self._logits[: given.batch.num_sampled].clone()  # The next replay overwrites it.
 
-    def _prepare(self, spans: list[Span]) -> "TritonAttentionBackend":
+    def _prepare(self, spans: list[Span], size: int) -> "TritonAttentionBackend":
         from carpool.attention.triton_backend import TritonAttentionBackend
 
-        return TritonAttentionBackend(PackedBatch(spans, self._device), self._kv)
+        batch = PackedBatch(spans, self._device, size, min(size, self._max_rows))
+        return TritonAttentionBackend(batch, self._kv)
 
-    def _run(self, attention: "TritonAttentionBackend") -> None:
+    def _run(self, size: int) -> None:
+        attention = self._inputs[size]
         attention.layer_options.clear()
-        batch = attention.batch
-        self._logits[: len(batch.ids)].copy_(self._forward(batch, attention))
+        logits = self._forward(attention.batch, attention)
+        self._logits[: len(logits)].copy_(logits)
 
 
-class _CudaCapture:
-    """Records functions as CUDA graphs that share one memory pool."""
+def capturer(device: torch.device) -> Callable[[Replay], Replay]:
+    """Returns what records functions as graphs that share one memory pool."""
+    if device.type != "cuda":
+        return lambda run: run
+    pool = torch.cuda.graph_pool_handle()
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, run: Replay) -> Replay:
-        run()  # Kernels compile and libraries allocate on first use, which a capture forbids.
+    def capture(run: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             run()
         return graph.replay
+
+    return capture
+
+
+def _without_waiting(run: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """A wait for the device inside a capture would leave torch's allocator broken, so try first."""
+    if device.type != "cuda":
+        return run()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return run()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        raise NotApplicable("the model's forward pass waits for the GPU") from None
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

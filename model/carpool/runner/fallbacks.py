@@ -23,13 +23,13 @@ class SpeedupFailed(SetupError):
 
 
 @contextmanager
-def trying(setting: str) -> Iterator[None]:
+def trying(setting: str, is_required: bool = False) -> Iterator[None]:
     """Surrounds the code that applies and checks what this setting asks for."""
     try:
         yield
     except Exception as error:
-        if setting == "quantize":  # It changes answers and memory, so it is not optional.
-            raise SetupError(f"quantize cannot be honoured: {first_line(error)}") from error
+        if is_required or setting == "quantize":  # That one changes answers and memory.
+            raise SetupError(f"{setting} cannot be honoured: {first_line(error)}") from error
         failure = SpeedupFailed(f"{setting} cannot be used")
         failure.setting = setting
         failure.is_fault = not isinstance(error, NotApplicable)

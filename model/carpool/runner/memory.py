@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,7 +11,11 @@ from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import PackedPlan, PaddedPlan, Plan, Span
 from carpool.plans.sampling import SamplingFilters, SamplingMetadata
 from carpool.platform import resources
+from carpool.platform.devices import is_out_of_memory
 from carpool.platform.units import MIB
+from carpool.runner.local import PlannedModel
+from carpool.runner.packed_model import PackedModel
+from carpool.runner.sampler import SamplerKernel, sample
 from carpool.settings import Settings
 
 # On a CPU, pages are taken as they are used; old prefixes alone may keep this much in use.
@@ -36,19 +41,39 @@ class PassLimits:
         return PassLimits(max(1, self.rows // 2), max(1, self.tokens // 2))
 
 
-def worst_pass(
-    limits: PassLimits, max_length: int, packed: bool, has_encoder: bool
-) -> tuple[Plan, list[SamplingMetadata]]:
-    """Returns a pass with every row and token in use, and the costliest sampling."""
+def profile(
+    run: Callable[[PassLimits], None], limits: PassLimits, device: torch.device, may_shrink: bool
+) -> tuple[PassLimits, int, int]:
+    """Halves the limits until a pass leaves room for KV. Returns them, and what `measure` says."""
+    while True:
+        is_last_try = limits.tokens <= BLOCK_SIZE or not may_shrink
+        try:
+            free, needed = measure(partial(run, limits), device)
+            if needed <= free // 2 or is_last_try:
+                return limits, free, needed
+        except Exception as error:
+            if not is_out_of_memory(error) or is_last_try:
+                raise
+        limits = limits.halved()
+
+
+def run_worst_pass(
+    model: PlannedModel,
+    kernel: SamplerKernel,
+    max_length: int,
+    has_encoder: bool,
+    limits: PassLimits,
+) -> None:
+    """Runs a pass with every row and token in use, and the costliest sampling."""
     rows = min(limits.rows, limits.tokens)
     length = min(limits.tokens // rows, max_length - 1)
     tokens = [1] * length
-    sampling = [_COSTLIEST_SAMPLING] * rows
-    if packed:  # Nobody reads the result, so all rows may write to one block.
-        return PackedPlan([Span(tokens, 0, [0] * blocks_for(length), True)] * rows), sampling
-    if has_encoder:
-        return PaddedPlan(-1, [[1]] * rows, sources=[tokens] * rows), sampling
-    return PaddedPlan(-1, [tokens] * rows), sampling
+    plan: Plan = PaddedPlan(-1, [tokens] * rows)
+    if isinstance(model, PackedModel):  # Nobody reads the result, so all may write to one block.
+        plan = PackedPlan([Span(tokens, 0, [0] * blocks_for(length), True)] * rows)
+    elif has_encoder:
+        plan = PaddedPlan(-1, [[1]] * rows, sources=[tokens] * rows)
+    sample(model.logits(plan), [_COSTLIEST_SAMPLING] * rows, kernel)
 
 
 def measure(run: Callable[[], object], device: torch.device) -> tuple[int, int]:

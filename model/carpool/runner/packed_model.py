@@ -9,7 +9,7 @@ from carpool.attention.kv_cache import KvCache
 from carpool.attention.torch_backend import TorchAttentionBackend
 from carpool.models.transformers_forward import Forward
 from carpool.plans.forward import PackedPlan
-from carpool.runner.cuda_graphs import DecodeGraphs
+from carpool.runner.cuda_graphs import PassGraphs
 
 
 class PackedModel:
@@ -20,11 +20,16 @@ class PackedModel:
         self.kv = kv
         self.device = device
         self.backend: type[AttentionBackend] = TorchAttentionBackend
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: PassGraphs | None = None
+        self.last_tokens = torch.zeros(0, dtype=torch.int64, device=device)
+        """The token that each row of the last pass got. The host may not have seen it yet."""
 
     def logits(self, plan: PackedPlan) -> Tensor:
         self.kv.copy_blocks(plan.copies)
+        last_tokens = self.last_tokens if plan.has_pending_tokens else None
         if self.graphs and self.graphs.covers(plan.spans):
-            return self.graphs.logits(plan.spans)
+            return self.graphs.logits(plan.spans, last_tokens)
         batch = PackedBatch(plan.spans, self.device)
+        if last_tokens is not None:
+            batch.fill_pending_tokens(last_tokens)
         return self.forward(batch, self.backend(batch, self.kv))

@@ -3,6 +3,7 @@
 The kernels are also compared one by one, in `attention/self_check.py` and `LinearMethod`.
 """
 
+import math
 import random
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +20,7 @@ from carpool.plans.forward import PackedPlan, PaddedPlan, Span
 from carpool.plans.sampling import SamplingFilters, SamplingMetadata
 from carpool.runner.packed_model import PackedModel
 from carpool.runner.padded_model import PaddedModel
-from carpool.runner.sampler import sample
+from carpool.runner.sampler import SamplerKernel, sample
 
 TOLERANCE = {
     torch.float32: 1e-3,
@@ -44,21 +45,26 @@ _LEAST_SHARE = 0.25
 _TOLERANCE_AFTER_ROUNDING = 0.01
 
 
-def check_native_sampler() -> None:
+def check_sampler(kernel: SamplerKernel, device: torch.device, vocab_size: int) -> None:
+    """It also compiles the kernels, since a row has the model's own width."""
     filters = [
         SamplingFilters(0.7),
         SamplingFilters(top_k=9, min_p=0.1),
         SamplingFilters(top_p=0.9, typical_p=0.8),
     ]
-    sampling = [SamplingMetadata(own, noise_key=key) for key, own in enumerate(filters * 4)]
-    logits = 2 * torch.randn(len(sampling), 300, generator=torch.Generator().manual_seed(0))
-
-    def tokens(natively: bool) -> list[int]:
-        rows = sample(logits.clone(), sampling, natively)
-        return [sampled.token for row in rows for sampled in row or ()]
-
-    if tokens(natively=True) != tokens(natively=False):
-        raise Mismatch("it samples other tokens than the plain sampler")
+    sampling = [
+        SamplingMetadata(own, noise_key=key, with_logprob=True)
+        for key, own in enumerate(filters * 2)
+    ]
+    logits = 2 * torch.randn(len(sampling), vocab_size, generator=torch.Generator().manual_seed(0))
+    plain = [token for row in sample(logits.clone(), sampling) for token in row or ()]
+    fast = [token for row in sample(logits.to(device), sampling, kernel) for token in row or ()]
+    is_right = len(fast) == len(plain) and all(
+        ours.token == theirs.token
+        and math.isclose(ours.logprob or 0, theirs.logprob or 0, abs_tol=1e-3)
+        for ours, theirs in zip(fast, plain, strict=True)
+    )
+    Mismatch.unless(is_right, "it samples other tokens than the plain sampler")
 
 
 class SelfCheck:
@@ -180,8 +186,8 @@ class SelfCheck:
     def _compare(self, logits: Tensor, expected: Tensor, rounded_to: torch.dtype | None) -> None:
         tolerance = max(self.tolerance, TOLERANCE[rounded_to]) if rounded_to else self.tolerance
         error = _relative_error(logits, expected)
-        if not error <= tolerance:
-            raise Mismatch(f"its logits differ from the plain model's by {error:.2%}")
+        message = f"its logits differ from the plain model's by {error:.2%}"
+        Mismatch.unless(error <= tolerance, message)
 
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:

@@ -3,9 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
+from operator import mul
 
 from carpool.plans.forward import Plan
 from carpool.scheduler.sequence import Row, Sequence
@@ -26,14 +29,23 @@ class SchedulerOutput:
     """The tokens that each row of each sequence computes, in the plan's order."""
     admitted: list[Sequence] = field(default_factory=list)
 
+    @cached_property
+    def row_counts(self) -> list[int]:
+        """Each sequence's rows when this is first read. A beam search's change as it forks."""
+        return list(map(len, [sequence.rows for sequence in self.num_scheduled_tokens]))
+
     @property
     def num_rows(self) -> int:
-        return sum(len(sequence.rows) for sequence in self.num_scheduled_tokens)
+        return sum(self.row_counts)
 
     @property
     def num_tokens(self) -> int:
-        scheduled = self.num_scheduled_tokens.items()
-        return sum(count * len(sequence.rows) for sequence, count in scheduled)
+        return sum(map(mul, self.num_scheduled_tokens.values(), self.row_counts))
+
+    def only(self, kept: Container[Sequence]) -> "SchedulerOutput":
+        """The same pass, as if it had held only these sequences."""
+        counts = {s: count for s, count in self.num_scheduled_tokens.items() if s in kept}
+        return SchedulerOutput(self.plan, counts, [s for s in self.admitted if s in kept])
 
 
 class Scheduler(ABC):
@@ -98,13 +110,30 @@ class Scheduler(ABC):
     def append_tokens(self, sequence: Sequence, tokens: list[int], parents: list[int]) -> None:
         """Makes the sequence's new rows: each is the row at its parent's index, and one token."""
         if not sequence.owns_tokens:
-            sequence.owns_tokens = True
-            for row in sequence.rows:
-                row.tokens, row.block_keys = list(row.tokens), list(row.block_keys)
+            sequence.own_tokens()
         if sequence.width > 1:
             self._fork(sequence, parents)
         for row, token in zip(sequence.rows, tokens, strict=True):
             row.tokens.append(token)
+        sequence.length += 1
+
+    @contextmanager
+    def assuming_tokens(self, rows: dict[Sequence, int]) -> Iterator[None]:
+        """Lets a pass be planned before the one ahead of it has ended.
+
+        Each sequence has one row, which meanwhile ends in the token of that row of the pass ahead.
+        """
+        for sequence, row in rows.items():
+            if not sequence.owns_tokens:
+                sequence.own_tokens()
+            sequence.rows[0].tokens += [~row]
+            sequence.length += 1
+        try:
+            yield
+        finally:
+            for sequence in rows:
+                del sequence.rows[0].tokens[-1]
+                sequence.length -= 1
 
     def allocate_draft_slots(self, sequence: Sequence, num_tokens: int) -> bool:
         """Says whether this many draft tokens may follow the sequence's own in this pass."""
@@ -122,7 +151,8 @@ class Scheduler(ABC):
 
     def discard_kv(self, sequence: Sequence) -> None:
         """Preempts the sequence, and keeps what it computed from being reused."""
-        self.preempt(sequence)
+        if sequence in self.running:  # A pass that was planned ahead may have preempted it.
+            self.preempt(sequence)
 
     def clear_suspicion(self, sequence: Sequence) -> None:
         """Lets a suspect that has gained a token share passes again."""

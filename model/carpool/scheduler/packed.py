@@ -1,12 +1,15 @@
 """Plans passes of packed tokens over paged KV memory, under a token budget."""
 
 from bisect import bisect_left
+from operator import attrgetter
 
 from carpool.plans.blocks import BLOCK_SIZE, blocks_for
 from carpool.plans.forward import PackedPlan, Span
 from carpool.scheduler.base import Scheduler, SchedulerOutput, copy_row
 from carpool.scheduler.block_pool import BlockPool
 from carpool.scheduler.sequence import Row, Sequence
+
+_IS_SUSPECT = attrgetter("is_suspect")
 
 
 class PackedScheduler(Scheduler):
@@ -28,7 +31,7 @@ class PackedScheduler(Scheduler):
         scheduled: dict[Sequence, int] = {}
         admitted = []
         # Shared passes alternate with those of the sequences that run alone.
-        if self._last_pass_was_solo or not any(map(self._runs_alone, self.running)):
+        if self._last_pass_was_solo or not (self._wide or any(map(_IS_SUSPECT, self.running))):
             scheduled, budget = self._schedule_running()
             if not memory_is_short or not self.running:
                 admitted = self._schedule_waiting(scheduled, budget)
@@ -38,6 +41,10 @@ class PackedScheduler(Scheduler):
         return SchedulerOutput(PackedPlan(_spans(scheduled), copies), scheduled, admitted)
 
     def commit(self, output: SchedulerOutput) -> None:
+        for sequence, count in output.num_scheduled_tokens.items():
+            # If a pending token has filled a block, the block's key is known only now.
+            if (end := sequence.num_computed_tokens + count) % BLOCK_SIZE == 0:
+                self.pool.publish(sequence.rows[0], end - 1, end)
         super().commit(output)
         self._copies.clear()
 
@@ -85,7 +92,8 @@ class PackedScheduler(Scheduler):
     def _grow_running(self) -> bool:
         """Gives each running row a place for its newest token. Says if that took a preemption."""
         before = self.preemptions
-        for sequence in list(self.running):
+        # A lone row's last block is its own, so it needs another only when that is full.
+        for sequence in [s for s in self.running if s.width > 1 or s.length % BLOCK_SIZE == 1]:
             while sequence in self.running and not self._grow(sequence):
                 self.preempt(self._victim(self.running))
         return self.preemptions > before
@@ -101,7 +109,8 @@ class PackedScheduler(Scheduler):
                 block = self.pool.allocate()
                 if not is_missing:
                     self._copies.setdefault(sequence, []).append((row.blocks[last], block))
-                    self.pool.release([row.blocks.pop()])
+                    self.pool.release(row.blocks[last:])
+                    row.blocks = row.blocks[:last]
                 row.blocks.append(block)
         return True
 
@@ -111,14 +120,15 @@ class PackedScheduler(Scheduler):
         So decoding rows get their token, and long prompts share the rest. A new request that is
         about to be admitted gets a share too. Returns the budget that is left, as well.
         """
-        sharing = [sequence for sequence in self.running if not self._runs_alone(sequence)]
-        num_shares = len(sharing)
+        sharing = [s for s in self.running if not (s.is_suspect or s is self._wide)]
+        num_shares, budget = len(sharing), self.token_budget
+        scheduled = self._schedule_decoding(sharing) if budget >= self._slots.total() else {}
+        budget -= len(scheduled)
+        sharing = [sequence for sequence in sharing if sequence not in scheduled]
         if any(sequence.num_uncomputed_tokens > 1 for sequence in sharing):
             newcomer = self._next_to_admit()
             if newcomer and newcomer.request_id not in self._slots:
                 num_shares += 1
-        scheduled: dict[Sequence, int] = {}
-        budget = self.token_budget
         for sequence in sorted(sharing, key=lambda sequence: sequence.num_uncomputed_tokens):
             if scheduled and budget < len(sequence.rows):
                 break
@@ -126,6 +136,13 @@ class PackedScheduler(Scheduler):
             scheduled[sequence] = self._schedule_tokens(sequence, share)
             budget -= scheduled[sequence] * len(sequence.rows)
         return scheduled, budget
+
+    def _schedule_decoding(self, sequences: list[Sequence]) -> dict[Sequence, int]:
+        """Gives its token to each lone row that lacks just one. Most rows of most passes do."""
+        decoding = [s for s in sequences if s.width == 1 and s.length - s.num_computed_tokens == 1]
+        for sequence in [s for s in decoding if s.length % BLOCK_SIZE == 0]:
+            self._schedule_tokens(sequence, 1)
+        return dict.fromkeys(decoding, 1)
 
     def _schedule_waiting(self, scheduled: dict[Sequence, int], budget: int) -> list[Sequence]:
         """Admits sequences while the budget lasts, adds them to `scheduled`, and returns them."""
@@ -152,7 +169,8 @@ class PackedScheduler(Scheduler):
         start = sequence.num_computed_tokens
         # A pass writes all its KV before it reads any, so rows of the same pass can share blocks.
         for row in sequence.rows:
-            self.pool.publish(row, start, start + count)
+            is_pending = row.tokens[start + count - 1] < 0
+            self.pool.publish(row, start, start + count - is_pending)
         return count
 
     def _admit(self, sequence: Sequence) -> None:
@@ -228,12 +246,9 @@ def _common_length(first: list[int], second: list[int]) -> int:
 
 
 def _spans(scheduled: dict[Sequence, int]) -> list[Span]:
-    spans = []
-    for sequence, count in scheduled.items():
-        start = sequence.num_computed_tokens
-        is_sampled = count == sequence.num_uncomputed_tokens
-        spans += [
-            Span(row.tokens[start : start + count], start, row.blocks, is_sampled)
-            for row in sequence.rows
-        ]
-    return spans
+    return [
+        Span(row.tokens[start : start + count], start, row.blocks, start + count == sequence.length)
+        for sequence, count in scheduled.items()
+        for start in [sequence.num_computed_tokens]
+        for row in sequence.rows
+    ]

@@ -35,10 +35,16 @@ class Sequence:
     reuses_prefixes: bool = True
     owns_tokens: bool = False
     """The answers to one prompt share its lists until they grow, so that a queue stays small."""
+    length: int = field(init=False)
+    """The tokens in each row. The scheduler keeps it up to date."""
 
-    @property
-    def length(self) -> int:
-        return len(self.rows[0].tokens)
+    def __post_init__(self) -> None:
+        self.length = len(self.rows[0].tokens)
+
+    def own_tokens(self) -> None:
+        self.owns_tokens = True
+        for row in self.rows:
+            row.tokens, row.block_keys = list(row.tokens), list(row.block_keys)
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -46,9 +46,11 @@ def load_engine(settings: Settings) -> tuple[Engine[Any], Settings]:
 def _carpool_engine(checkpoint: Checkpoint, settings: Settings) -> Engine[Any]:
     if settings.quantize not in (None, "int8"):
         raise SetupError(f"Carpool's engine has quantize=int8, and not {settings.quantize}")
-    if settings.batch_invariant:
-        raise SetupError("batch_invariant is a mode of vLLM's; set backend=vllm, or leave it unset")
     if settings.task not in GENERATED_TEXT_KEYS:
+        if settings.batch_invariant:
+            raise SetupError(
+                f"batch_invariant is for models that generate, not for {settings.task}"
+            )
         return OnePassEngine(load_task(checkpoint, settings), settings)
     from carpool.generation.engine import GenerationEngine
 

@@ -91,14 +91,16 @@ class Metrics:
         now = time.monotonic()
         if not self._period:
             self._period_began = started
-        self._observe("batch_inputs", len(report.tokens))
-        self._observe("batch_tokens", sum(report.tokens.values()))
-        self._count("preemptions", report.preemptions)
-        self._period["kv"] = max(self._period.get("kv", 0), self._engine.memory_used)
         for job in report.changed:
             if job not in self._first_token_at and not job.error:
                 self._first_token_at[job] = now
                 self._observe("time_to_first_token_seconds", now - job.arrived)
+        if not report.tokens:  # The step has only ended a pass that an earlier one began.
+            return
+        self._observe("batch_inputs", len(report.tokens))
+        self._observe("batch_tokens", sum(report.tokens.values()))
+        self._count("preemptions", report.preemptions)
+        self._period["kv"] = max(self._period.get("kv", 0), self._engine.memory_used)
         self._timeline.append(
             {
                 "step": next(self._step_numbers),

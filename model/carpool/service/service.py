@@ -228,13 +228,14 @@ class Service:
         started = time.monotonic()
         report = self.engine.step()
         self._last_pass_seconds = time.monotonic() - started
+        batch_size = len(report.tokens)
         for job in report.tokens:
-            job.peak_batch_size = max(job.peak_batch_size, len(report.tokens))
+            if job.peak_batch_size < batch_size:
+                job.peak_batch_size = batch_size
             if job.queue_ms is None:
                 job.queue_ms = round((started - job.arrived) * 1000, 3)
                 self.admission.start(job)
-        if report.tokens:
-            self.metrics.step(report, started)
+        self.metrics.step(report, started)
         for job in report.changed:
             if job.done:
                 self._close(job)

@@ -14,7 +14,7 @@ import torch
 from carpool.engine import PassReport
 from carpool.errors import CarpoolError, Fault, TooBig, Unavailable
 from carpool.jobs.job import Job
-from carpool.platform.devices import device_fault, is_out_of_memory
+from carpool.platform.devices import choose_device, device_fault, is_out_of_memory, using
 from carpool.scheduler.backoff import BatchLimits, LimitBackoff
 from carpool.scheduler.cost_model import CostModel
 from carpool.scheduler.one_pass import EncodedRow, RowQueue
@@ -55,6 +55,7 @@ class OnePassEngine:
         executor, self.fallbacks = load_executor(task)
         self.executor = executor
         self.fault: Fault | None = None
+        self._device = choose_device(settings)
         self.max_rows = settings.max_batch_inputs or (256 if executor.on_gpu else 64)
         self.max_tokens = settings.max_batch_tokens or (16384 if executor.on_gpu else 1024)
         self._latency = (settings.max_latency_ms or DEFAULT_LATENCY_MS) / 1000
@@ -208,7 +209,8 @@ class OnePassEngine:
 
     def _recover(self, batch: list[EncodedRow], error: Exception, report: PassReport) -> None:
         """A failed pass is halved until the row at fault is alone."""
-        self.fault = device_fault(self.executor.on_gpu)
+        with using(self._device):
+            self.fault = device_fault(self.executor.on_gpu)
         if self.fault:
             log.error("The GPU has failed", exc_info=error)
             for job in list(self._work):

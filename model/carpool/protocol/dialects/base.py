@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from carpool.errors import CarpoolError
 from carpool.jobs.job import Job
-from carpool.protocol.wire import JSON_LINES, frame
+from carpool.protocol.wire import JSON_LINES
 
 
 class Dialect(ABC):
@@ -34,6 +34,3 @@ class Dialect(ABC):
     @classmethod
     def error(cls, error: CarpoolError) -> object:
         return error.as_json()
-
-    def frame(self, chunk: object) -> str:
-        return frame(chunk, self.stream_type)

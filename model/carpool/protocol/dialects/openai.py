@@ -11,7 +11,7 @@ from carpool.jobs.fields import Fields
 from carpool.jobs.job import Answer, Job
 from carpool.jobs.parameters import Parameters
 from carpool.protocol.dialects.base import Dialect
-from carpool.protocol.wire import EVENT_STREAM
+from carpool.protocol.wire import EVENT_STREAM, frame
 
 _RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -134,7 +134,7 @@ class OpenAiDialect(Dialect):
 
     def closing(self, jobs: Sequence[Job]) -> str:
         usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(jobs)}
-        return (self.frame(usage) if self._stream_usage else "") + "data: [DONE]\n\n"
+        return (frame(usage, self.stream_type) if self._stream_usage else "") + "data: [DONE]\n\n"
 
     @classmethod
     def error(cls, error: CarpoolError) -> dict[str, object]:

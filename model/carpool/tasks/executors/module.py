@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from carpool.platform.devices import choose_dtype, upload
+from carpool.platform.devices import choose_dtype, upload, using
 from carpool.tasks.tensors import Outputs, TensorTask
 
 
@@ -34,7 +34,8 @@ class TaskModule(nn.Module):
 
 def call(program: Any, inputs: list[Tensor], device: torch.device, rows: int) -> list[Outputs]:
     """The outputs of the first `rows` rows."""
-    outputs = program(*(upload(tensor, device) for tensor in inputs))
+    with using(device):
+        outputs = program(*(upload(tensor, device) for tensor in inputs))
     if isinstance(outputs, Tensor):
         outputs = (outputs,)
     tensors = outputs.values() if isinstance(outputs, dict) else outputs

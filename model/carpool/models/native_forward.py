@@ -1,4 +1,4 @@
-"""The fused Llama with each layer as two calls into C++."""
+"""Runs a `Decoder` on a CPU, with each layer as two calls into C++."""
 
 from ctypes import addressof
 from typing import Any
@@ -12,34 +12,34 @@ from carpool.attention.native_backend import NativeAttentionBackend
 from carpool.kernels.cpu import structs
 from carpool.kernels.cpu.library import kernels
 from carpool.layers.native_linear import NativeLinear, rounded_bytes
-from carpool.models.fused_llama import FusedLlama
+from carpool.models.decoder import Decoder, DecoderLayer
+from carpool.models.torch_forward import normed
 
 
 def applies_to(model: Any) -> bool:
     """It does not apply to a tensor-parallel shard, whose layers stop to exchange their sums."""
-    return isinstance(model, FusedLlama) and all(
+    return isinstance(model, Decoder) and all(
         type(getattr(layer, name)) is NativeLinear
         for layer in model.layers
         for name in ("qkv", "out", "gate_up", "down")
     )
 
 
-class NativeLlama:
-    """A forward pass over a `FusedLlama`'s weights, for the native attention back end."""
+class NativeForward:
+    """A forward pass for the native attention back end."""
 
-    def __init__(self, fused: Any) -> None:
-        self._fused = fused  # It owns the tensors that the structs point to.
-        self.embed = fused.embed
-        self._layers = [(_describe(layer), layer.options) for layer in fused.layers]
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder  # It owns the tensors that the structs point to.
+        self._layers = [(_describe(layer), layer.options) for layer in decoder.layers]
         self._shape = self._layers[0][0]
         self._like_keys = torch.empty(0, self._shape.kv_heads, self._shape.head_size)
 
     def __call__(self, batch: PackedBatch, attention: AttentionBackend) -> Tensor:
         assert isinstance(attention, NativeAttentionBackend)
-        fused, shape, library = self._fused, self._shape, kernels()
-        hidden = self.embed(batch.ids)
+        decoder, shape, library = self.decoder, self._shape, kernels()
+        hidden = decoder.embed(batch.ids)
         tokens, threads = len(hidden), torch.get_num_threads()
-        cos, sin = (table[0].contiguous() for table in fused.rotary(hidden, batch.positions[None]))
+        cos, sin = decoder.rotation(hidden, batch.positions)
         attended = torch.empty(tokens, shape.out.inputs)
         widest_input = max(shape.qkv.inputs, shape.out.inputs, shape.down.inputs)
         product_in = torch.empty(tokens, widest_input)
@@ -69,11 +69,11 @@ class NativeLlama:
                 buffers.hidden, buffers.attended = hidden.data_ptr(), attended.data_ptr()
                 buffers.tokens = len(hidden)
             library.mlp_half(addressof(layer), addressof(buffers))
-        logits: Tensor = fused.head.forward(fused.norm(hidden))
+        logits: Tensor = decoder.head.forward(normed(hidden, decoder.norm))
         return logits
 
 
-def _describe(layer: Any) -> structs.Layer:
+def _describe(layer: DecoderLayer) -> structs.Layer:
     struct = structs.Layer(
         qkv=layer.qkv.struct,
         out=layer.out.struct,
