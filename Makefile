@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 LOCKED := $(INSTALL) --python $(BIN)/python --constraint requirements.lock
 PARALLEL := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-LMI_TESTS := $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
+FAKE_GPU_TESTS := tests/gpu/test_fake_device.py tests/gpu/test_rehearsal.py
+LMI_TESTS := $(FAKE_GPU_TESTS) $(addprefix tests/generation/test_,architectures.py parameters.py constraints.py) \
 	tests/tasks/test_batches.py
 LOWEST_TESTS := tests/bulk/test_files.py tests/shipping/test_client.py \
 	tests/test_cli.py::test_a_mistake_is_one_line_with_the_fix \
@@ -24,7 +25,7 @@ LOWEST_PYTEST := PYTHONPATH=$(CURDIR)/.venv-lmi/carpool .venv-lmi/bin/pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-djl djl serve test test-all test-lmi test-lowest soak lint setup lock docs gpu-check
-.PHONY: test-vllm .venv-lmi/carpool
+.PHONY: host-check test-vllm .venv-lmi/carpool
 
 demo: .venv/.base
 	$(BIN)/python -m carpool_deploy.demo $(ARGS)
@@ -39,8 +40,9 @@ djl:
 serve: .venv/.base
 	$(BIN)/carpool serve $(ARGS)
 
+# The fake GPU's tests run in test-lmi, on the torch and Triton that a GPU will have.
 test: .venv/.all
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(addprefix --ignore ,$(FAKE_GPU_TESTS)) $(ARGS)
 
 test-all: .venv/.all
 	$(BIN)/pytest $(PARALLEL) --slow $(ARGS)
@@ -76,6 +78,9 @@ lock: $(BIN)/uv
 
 docs: .venv/.all
 	PYTHONPATH=tests $(BIN)/python tests/unit/test_docs.py
+
+host-check: djl .venv/.all
+	PATH="$$PATH:$(CURDIR)/deploy/djl/bin" PYTHONPATH=tests $(BIN)/python -m gpu.host_check $(ARGS)
 
 # Runs on the machine's own Python, installs nothing and downloads nothing.
 gpu-check:

@@ -27,7 +27,7 @@ def handle(inputs: Input) -> Output | None:
     # 2. Flatten. One job per input; request i owns jobs[offsets[i]:offsets[i + 1]].
     jobs, offsets = flatten(requests)
 
-    # 3. Run them together: to the end in dynamic mode, for one step in rolling mode.
+    # 3. Run them together: to the end in dynamic mode, for a token or so in rolling mode.
     host.run(jobs)
 
     # 4. Re-slice. DJL wants exactly one reply per request, in order.

@@ -18,6 +18,8 @@ class PassReport:
     changed: dict[Job, None] = field(default_factory=dict)
     """The jobs that gained a token or ended, in order."""
     preemptions: int = 0
+    overlapped_seconds: float = 0.0
+    """How long the device worked, if it is one that works while the host does."""
 
 
 class Engine(Protocol[Prepared]):

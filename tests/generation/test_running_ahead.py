@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from carpool.generation import passes
 from carpool.runner import builder, local
 from support.in_process import answers, ask, assert_no_leak, finish, load_service, submit
 from support.oracle import oracle
@@ -36,6 +37,11 @@ def in_turn(tiny):
     return load_service(tiny(), speculation=False)
 
 
+@pytest.fixture(autouse=True, params=[1, 3, 99])
+def rows_from_which_passes_launch_early(request, monkeypatch):
+    monkeypatch.setattr(passes, "_EARLY_LAUNCH_ROWS", request.param)
+
+
 @pytest.fixture
 def plans(ahead, monkeypatch):
     seen, submit_plan = [], ahead.engine.runner.submit
@@ -54,7 +60,7 @@ def random_body(chance):
     return ask(prompt, max_new_tokens=chance.choice([5, 6, 20]), **parameters)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_every_answer_is_what_it_is_alone_amid_arrivals_and_cancellations(
     ahead, in_turn, plans, seed
 ):

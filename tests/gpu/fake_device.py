@@ -4,6 +4,7 @@ Tensors on the CPU stay real. Triton's JIT works out each launch's specialisatio
 it. Whatever is read back is made up, so the self-checks' verdicts are ignored.
 """
 
+import os
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -64,6 +65,8 @@ class FakeGpu(TorchDispatchMode):
         for cached in (target.has_tensor_cores, target.multiprocessors):
             cached.cache_clear()
         with ExitStack() as stack:
+            # A dispatch mode belongs to one thread, so transformers must load on this one.
+            stack.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
             stack.enter_context(patch.multiple(torch.cuda, **self._cuda_functions()))
             for owner, name, replacement in (
                 (fake_tensor, "init_gpu_context", lambda device: None),

@@ -24,12 +24,12 @@ from support.names import ROOT
 
 CPU = torch.device("cpu")
 MAX_ROWS = 256
-WARM_UP_PASSES, TIMED_PASSES, COUNTED_PASSES = 20, 300, 16
+WARM_UP_PASSES, TIMED_PASSES, COUNTED_PASSES = 500, 500, 16
 _TOKENS_PER_ITEM = 16  # Llama-3-8B's
 
 
 class StandInRunner(LocalRunner):
-    """Once `rows` rows are decoding, it times some passes, counts the calls of more, and reports."""
+    """Once `rows` rows are decoding, it times some passes and counts the calls of more."""
 
     def __init__(self, text, max_length, rows, seconds, report):
         model = PackedModel(_stage_only, KvCache(1), CPU)

@@ -40,7 +40,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
-    return save_hollow(tmp_path_factory.mktemp("layer"), **LLAMA_3_8B | {"num_hidden_layers": 1})
+    shape = LLAMA_3_8B | {"num_hidden_layers": 1, "vocab_size": 16384}
+    return save_hollow(tmp_path_factory.mktemp("layer"), **shape)
 
 
 @pytest.fixture(scope="class")

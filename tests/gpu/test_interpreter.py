@@ -48,4 +48,4 @@ def test_kernels_graphs_and_invariance_with_only_torch_transformers_and_triton(t
 def test_the_stage_for_two_gpus_on_two_cpu_ranks(tmp_path):
     (jar,) = engine_jars().glob("python-*.jar")
     code = f"{TRIAL} print(stages.ranks.through_handle(trial))"
-    assert "{'same_tokens': True}" in python(code, tmp_path, ROOT, jar / "native/lib").stdout
+    assert "{'same_tokens': True}" in python(code, tmp_path, ROOT, jar).stdout

@@ -11,6 +11,7 @@ from typing import Any
 
 from carpool.errors import SetupError, Unavailable
 from carpool.platform import imports
+from carpool.platform.collector import spare_passes_from_collection
 from carpool.protocol.request import AnyRequest
 from carpool.protocol.wire import RawRequest, Reply
 from carpool.service import status
@@ -52,6 +53,7 @@ class EmbeddedBackend:
     def start(self) -> None:
         imports.preload()
         self._service = Service.load(self.settings, self._bundle)
+        spare_passes_from_collection()
 
     def run(self, keep_going: Callable[[], bool]) -> None:
         service = self._ready()

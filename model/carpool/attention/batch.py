@@ -17,7 +17,7 @@ class PackedBatch:
     """Every span's tokens in one line, and where each token's KV belongs.
 
     `ids`, `positions` and `slots` have one entry per token. `sampled` has the index of each
-    sampled span's last token, in the order in which the spans were given. All are views of `values`.
+    sampled span's last token, in the order of the spans as given. All are views of `values`.
     """
 
     def __init__(
@@ -61,4 +61,5 @@ class PackedBatch:
         )
         shifts = ((ends - firsts).cumsum() - ends).repeat(self.lengths)
         slots: np.ndarray = blocks[positions // BLOCK_SIZE + shifts] * BLOCK_SIZE
-        return slots + positions % BLOCK_SIZE
+        slots += positions % BLOCK_SIZE
+        return slots

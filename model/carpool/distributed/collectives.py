@@ -1,5 +1,7 @@
 """What the ranks exchange within a pass."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,8 +13,8 @@ _SMALL_BYTES = 2**18
 
 def count() -> int:
     """The collectives that this rank has begun, apart from those that graphs have replayed."""
-    assert dist.group.WORLD
-    return int(dist.group.WORLD._get_sequence_number_for_group())
+    world: Any = dist.group.WORLD
+    return int(world._get_sequence_number_for_group())
 
 
 def add_up(tensor: Tensor, in_rank_order: bool) -> Tensor:
@@ -45,7 +47,7 @@ def gather(tensor: Tensor) -> Tensor:
 
 
 def _in_order(stacked: Tensor) -> Tensor:
-    total, *others = stacked
+    total, *others = stacked.unbind()
     for other in others:
         total += other
     return total

@@ -18,6 +18,7 @@ from carpool.distributed.sharding import load_shard
 from carpool.errors import CarpoolError
 from carpool.models.load_errors import as_load_error
 from carpool.platform.devices import choose_device, is_out_of_memory
+from carpool.runner.base import PassResult
 from carpool.runner.builder import RunnerBuilder
 from carpool.runner.local import LocalRunner
 from carpool.runner.packed_model import PackedModel
@@ -66,7 +67,7 @@ class Rank:
                 dist.broadcast(model.last_tokens, 0)
 
     def report(self) -> Report:
-        outcome = self._error or _guarded(self._runner.collect)
+        outcome: PassResult | Exception = self._error or _guarded(self._runner.collect)
         self._error, self._has_stopped = None, False
         progress = self._num_passes, collectives.count()
         if isinstance(outcome, Exception):

@@ -10,7 +10,7 @@ from pathlib import Path
 from carpool.djl.hosts import DynamicHost, Host, RollingHost
 from carpool.errors import Fault, SetupError
 from carpool.models.checkpoint import has_model
-from carpool.platform import imports, resources
+from carpool.platform import collector, imports, resources
 from carpool.service import gateway_secret, status
 from carpool.service.metrics import Figures
 from carpool.service.service import Service
@@ -54,6 +54,7 @@ def start(properties: Mapping[str, object]) -> Host | None:
         )
     imports.preload()
     service = Service.load(settings, bundle)
+    collector.spare_passes_from_collection()
     threading.Thread(target=_exit_on_final_fault, args=[service], daemon=True).start()
     service.metrics.on_summary = _print_metrics
     if path := os.environ.get(gateway_secret.SOCKET_VARIABLE):

@@ -13,6 +13,7 @@ from carpool.jobs.job import Job
 from carpool.protocol.request import AnyRequest, Request
 from carpool.protocol.wire import ADAPTER_HEADER, JSON, RawRequest, Reply
 from carpool.service import gateway_secret
+from carpool.service.pacing import Pacer
 from carpool.service.service import Service
 
 _BATCH_KEY = re.compile(r"batch_\d{3}\.")
@@ -126,6 +127,7 @@ class RollingHost(Host):
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
+        self._pacer = Pacer(service)
         self._open: list[AnyRequest] = []
         self._begun: set[AnyRequest] = set()
         self._ending: set[AnyRequest] = set()
@@ -146,7 +148,7 @@ class RollingHost(Host):
 
     def run(self, jobs: list[Job]) -> None:
         self._service.submit(jobs)
-        self._service.step()
+        self._pacer.run_steps()
 
     def output(self, replies: list[Reply]) -> Output:
         output = Output()

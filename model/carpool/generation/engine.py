@@ -89,11 +89,12 @@ class GenerationEngine:
             self.scheduler.add(decoding.sequence)
 
     def step(self) -> PassReport:
-        self._report = PassReport()
         if self._by_sequence:
             self._passes.advance(self)
         self._write_ended_searches()
         report, self._report = self._report, PassReport()
+        if self._by_sequence:
+            self._passes.launch_early(self)  # The next step reports it.
         return report
 
     def cut_short(self, job: Job) -> None:
@@ -123,7 +124,7 @@ class GenerationEngine:
         return Batch(output, sampling, drafts)
 
     def can_plan_after(self, batch: Batch) -> bool:
-        """Beams fork and drafts are accepted by their tokens, and padded rows are read on the host."""
+        """Beams, drafts and padded rows all need their tokens on the host first."""
         if batch.drafts or not self.runner.info.packed:
             return False
         sequences = [decoding.sequence for decoding in batch.sampling]
@@ -138,6 +139,8 @@ class GenerationEngine:
 
     def update(self, batch: Batch, result: PassResult) -> None:
         self._cost.observe(batch.num_tokens, result.seconds)
+        if self.runner.info.is_asynchronous:
+            self._report.overlapped_seconds += result.seconds
         if goal_ms := self._settings.max_latency_ms:
             self.scheduler.latency_token_budget = self._cost.tokens_within(goal_ms / 1000)
         self._isolator.after_good_pass()

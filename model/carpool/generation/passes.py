@@ -1,7 +1,8 @@
 """Takes passes through the runner. On a GPU, each is launched before the last is read."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -17,6 +18,9 @@ log = logging.getLogger(__name__)
 
 # After a fault, this many passes run one at a time, so that a second fault has one cause.
 _CAREFUL_PASSES = 64
+# From this many rows on, replies take long enough that the device needs a second pass queued.
+# It costs a new input one more pass before its first token.
+_EARLY_LAUNCH_ROWS = 16
 _UNREAD_ROW = SamplingMetadata()
 
 
@@ -63,6 +67,8 @@ class Passes:
         self._scheduler = scheduler
         self._live = live
         self._in_flight: Batch | None = None
+        self._launched: Batch | None = None
+        """The pass after that one, if its forward pass is queued too."""
         self._careful_passes = 0
         self._restarts_seen = 0
 
@@ -74,8 +80,20 @@ class Passes:
             self._careful_passes = max(0, self._careful_passes - 1)
             self._run_whole(step)
             return
-        try:
+        with self._all_or_nothing():
             self._run_ahead(step)
+
+    def launch_early(self, step: Step) -> None:
+        """Does the first half of the next step, so that the device has work as replies go out."""
+        batch = self._in_flight
+        if batch and len(batch.sampling) >= _EARLY_LAUNCH_ROWS and step.can_plan_after(batch):
+            with self._all_or_nothing():
+                self._launch_forward(step)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:  # Ctrl-C in a notebook must not leave half a pass behind.
             self._start_over()
             raise
@@ -97,14 +115,15 @@ class Passes:
         step.update(batch, result)
 
     def _run_ahead(self, step: Step) -> None:
-        if self._in_flight and not step.can_plan_after(self._in_flight):
-            self._collect(step)
-            if self._careful_passes or not self._live:
-                return
-        batch = step.schedule(pending := self._pending_rows())
-        is_launched = self._launch(step, batch, lambda: self._submit(batch, bool(pending)))
+        if not self._launched:
+            if self._in_flight and not step.can_plan_after(self._in_flight):
+                self._collect(step)
+                if self._careful_passes or not self._live:
+                    return
+            self._launch_forward(step)
         self._collect(step)
-        if not is_launched or self._careful_passes:
+        batch, self._launched = self._launched, None
+        if not batch:
             return
         running = self._scheduler.running
         batch.dropped = frozenset([d for d in batch.sampling if d.sequence not in running])
@@ -112,6 +131,13 @@ class Passes:
         if self._launch(step, batch, lambda: self._submit_sampling(batch)):
             self._scheduler.commit(batch.output)
             self._in_flight = batch
+
+    def _launch_forward(self, step: Step) -> None:
+        batch = step.schedule(pending := self._pending_rows())
+        if self._launch(step, batch, lambda: self._submit(batch, bool(pending))):
+            self._launched = batch
+        else:
+            self._collect(step)
 
     def _pending_rows(self) -> dict[Sequence, int]:
         if not (batch := self._in_flight):
@@ -152,11 +178,12 @@ class Passes:
             step.update(batch, result)
 
     def _lose(self, step: Step, batch: Batch, lost: RunnerLost) -> None:
-        self._in_flight, self._careful_passes = None, _CAREFUL_PASSES
+        self._in_flight = self._launched = None
+        self._careful_passes = _CAREFUL_PASSES
         step.recover(batch, lost)
 
     def _start_over(self) -> None:
-        self._in_flight = None
+        self._in_flight = self._launched = None
         self._scheduler.reset()
 
     def _submit(self, batch: Batch, has_pending_tokens: bool = False) -> None:

@@ -23,7 +23,7 @@ class Alternative:
     logprob: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Frozen, it would take longer to make.
 class Token:
     """One generated token."""
 

@@ -21,7 +21,7 @@ class ConvertedLinear(nn.Module, ABC):
     def forward(self, hidden: Tensor) -> Tensor: ...
 
     def check_variants(self, hidden: Tensor) -> None:
-        """Runs every kernel that some batch could choose, so that none compiles during a request."""
+        """Runs every kernel that some batch could choose, so that none compiles in a request."""
 
 
 def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:

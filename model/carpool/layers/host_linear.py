@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 
 class HostLinear(nn.Module):
-    """A linear layer whose weights stay in the mapped checkpoint, and visit the device when used."""
+    """A linear layer whose weights stay in the mapped checkpoint, and visit the device for use."""
 
     def __init__(
         self, parts: list[Tensor], bias: Tensor | None, device: torch.device, dtype: torch.dtype

@@ -19,11 +19,11 @@ class TritonLinear(ConvertedLinear):
         super().__init__(weight)
         self._matmul = matmul
         self._bias = None if bias is None else bias.detach()
-        self._weights, self._scales = (
-            quantise(weight.detach(), rounded_to)
-            if rounded_to
-            else (weight.detach().contiguous(), None)
-        )
+        self._scales: Tensor | None = None
+        if rounded_to:
+            self._weights, self._scales = quantise(weight.detach(), rounded_to)
+        else:
+            self._weights = weight.detach().contiguous()
 
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = self._matmul.multiply(hidden, self._weights, self._scales, self._bias)

@@ -18,7 +18,7 @@ def auto_class(config: Any) -> Any:
 
 def skeleton(config: Any, dtype: torch.dtype, settings: Settings) -> Any:
     """The model with real buffers, and parameters that take no memory."""
-    with register_module_parameter_registration_hook(_without_storage):
+    with register_module_parameter_registration_hook(_without_storage):  # type: ignore[arg-type]
         model = auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=settings.trust_remote_code
         )

@@ -5,9 +5,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# A pass of 256 rows has a few thousand objects alive at once, and all are gone when it ends.
+_YOUNG_OBJECTS = 10_000
+
 _lock = threading.Lock()
 _num_pausing = 0
 _was_enabled = True
+
+
+def spare_passes_from_collection() -> None:
+    """For a process that only serves. By default, a pass's objects would set off full walks."""
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 @contextmanager

@@ -21,22 +21,24 @@ class SeenTokens:
         self._table: DeviceTable | None = None
 
     def locate(self, scores: Tensor, rows: dict[int, Penalties]) -> tuple[Tensor, Tensor, int]:
-        """Returns each token's place in the flattened scores, and its row's number among `rows`.
+        """Returns each token's place in the flattened scores, and the number of its list.
 
-        The tokens of answers come first, and the third result is how many they are.
+        The lists are the rows' answers and then their prompts. The third result is how many of
+        the tokens are in answers.
         """
         prompts, answers, answer_lengths, *_ = zip(*rows.values(), strict=True)
         lists, lengths = [*answers, *prompts], np.array([*answer_lengths, *map(len, prompts)])
         if not self._table or not self._table.fits(lists):  # It leaves room to grow.
-            self._table = DeviceTable(2 * len(lists), 2 * max(map(len, lists)) + 64, scores.device)
+            width = max(map(len, lists)) * 5 // 4 + 256
+            self._table = DeviceTable(len(lists) * 5 // 4 + 8, width, scores.device)
         starts = np.array(self._table.update(lists)) * self._table.values.shape[1]
         offsets, total = np.array(list(rows) * 2) * scores.shape[1], int(lengths.sum())
         columns = np.stack([lengths, starts - (lengths.cumsum() - lengths), offsets])
         counts, shifts, row_offsets = upload(columns, scores.device)
         owner = torch.repeat_interleave(counts, output_size=total)
-        places = torch.arange(total, device=scores.device) + shifts[owner]
-        index = self._table.values.view(-1)[places] + row_offsets[owner]
-        return index, owner % len(rows), sum(answer_lengths)
+        places = shifts.index_select(0, owner).add_(torch.arange(total, device=scores.device))
+        tokens = self._table.values.view(-1).index_select(0, places)
+        return row_offsets.index_select(0, owner).add_(tokens), owner, sum(answer_lengths)
 
 
 def apply_penalties(scores: Tensor, sampling: list[SamplingMetadata], seen: SeenTokens) -> None:
@@ -48,10 +50,10 @@ def apply_penalties(scores: Tensor, sampling: list[SamplingMetadata], seen: Seen
     flat = scores.view(-1)
     if penalised := {row: own.penalties for row, own in enumerate(sampling) if own.penalties}:
         index, owner, in_answers = seen.locate(scores, penalised)
-        amounts = np.array([own[3:] for own in penalised.values()], np.float64)
+        amounts = np.array([own[3:] for own in penalised.values()] * 2, np.float64)
         repetition, presence, frequency = upload(amounts, device).unbind(1)
-        before, factor = flat[index], repetition.float()[owner]
-        flat[index] = torch.where(before < 0, before * factor, before / factor)
+        before, factor = flat.index_select(0, index), repetition.float().index_select(0, owner)
+        flat.scatter_(0, index, torch.where(before < 0, before * factor, before / factor))
     _add_biases(scores, sampling)
     if penalised and amounts[:, 1:].any():
         index, owner = index[:in_answers], owner[:in_answers]

@@ -36,6 +36,8 @@ class Service:
         self.data_sets: list[DataSet] = []
         self.reply_deadline: float | None = None
         """If a host sets this, `reply` waits until then for a reply that is slow to render."""
+        self.overlapped_seconds = 0.0
+        """How long a GPU has worked on passes so far. On a CPU it stays zero."""
         self._context = Context(
             settings, hooks, self.admission.check_count, self.metrics.error, self._defer
         )
@@ -228,16 +230,17 @@ class Service:
         started = time.monotonic()
         report = self.engine.step()
         self._last_pass_seconds = time.monotonic() - started
+        self.overlapped_seconds += report.overlapped_seconds
         batch_size = len(report.tokens)
         for job in report.tokens:
             if job.peak_batch_size < batch_size:
                 job.peak_batch_size = batch_size
-            if job.queue_ms is None:
+            if job.queue_ms is None and job in self._open:
                 job.queue_ms = round((started - job.arrived) * 1000, 3)
                 self.admission.start(job)
         self.metrics.step(report, started)
         for job in report.changed:
-            if job.done:
+            if job.done and job in self._open:
                 self._close(job)
         return list(report.changed)
 

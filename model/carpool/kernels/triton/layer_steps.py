@@ -1,4 +1,4 @@
-"""The steps between a decoder layer's products, each fused into one kernel with a row per program."""
+"""The steps between a decoder layer's products. Each is one kernel, with a row per program."""
 
 # mypy: ignore-errors
 # Triton reads these functions' source, and takes annotations as instructions of its own.

@@ -85,7 +85,8 @@ def multiply(
         return output
     tile = tile or _best_tile(hidden, rows, outputs)
     product[(_programs(tile, rows, outputs),)](
-        output, hidden.contiguous(), weights, scales, bias, rows, inputs, outputs, weights.stride(0),
+        output, hidden.contiguous(), weights, scales, bias, rows, inputs, outputs,
+        weights.stride(0),
         ROWS=tile.rows, COLUMNS=tile.columns, GROUP=GROUP, IS_EVEN=inputs % GROUP == 0,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip

@@ -142,7 +142,8 @@ def sample_tokens(scores: Tensor, rows: dict[int, SamplingMetadata]) -> Tensor:
     ]
     tokens = torch.empty(len(rows), dtype=torch.int64, device=device)
     sample_rows[(len(rows),)](
-        tokens, scores.contiguous(), upload(integers, device), upload(floats, device, torch.float32),
+        tokens, scores.contiguous(), upload(integers, device),
+        upload(floats, device, torch.float32),
         vocab_size, _columns(vocab_size), num_warps=16,
     )  # fmt: skip
     return tokens
