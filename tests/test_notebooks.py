@@ -17,7 +17,7 @@ SHOWS = {
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
-@pytest.mark.slow(ROOT / "notebooks" / "3-data-set.ipynb")
+@pytest.mark.slow(ROOT / "notebooks/1-batching.ipynb", ROOT / "notebooks/3-data-set.ipynb")
 def test_it_runs(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{path_with_djl()}")
     notebook = nbformat.read(path, as_version=4)

@@ -61,6 +61,7 @@ def summary_of_demo(line, env):
     return summary
 
 
+@pytest.mark.slow
 def test_make_demo(env):
     summary = summary_of_demo(command("make demo", env), env | {"OPTION_MODEL_ID": SMOL})
     assert "handle()" not in summary
@@ -96,6 +97,7 @@ def test_make_demo_djl_names_what_is_missing(tmp_path, java_modules, missing):
 @pytest.mark.parametrize(
     ("start", "port_flag"), [("make serve", "ARGS=--port={}"), ("carpool serve", "--port={}")]
 )
+@pytest.mark.slow("make serve")
 def test_a_server_with_curl_and_boto3(env, tiny, start, port_flag):
     port = str(free_port())
     line = f"exec {command(start, env)} {port_flag.format(port)}"

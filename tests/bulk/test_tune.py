@@ -95,6 +95,7 @@ def test_no_wait_is_recommended_where_a_batch_saves_nothing():
     assert best_delay_ms({1: 0.1, 8: 0.8}, 8) == 1
 
 
+@pytest.mark.slow
 def test_dynamic_mode_is_tuned_and_written(tiny):
     Path("serving.properties").write_text("# Ours, café\nbatch_size=8\noption.truncate=true\n")
     sample = write_lines("sample.jsonl", ["", *(f"row {n}" for n in range(40))])

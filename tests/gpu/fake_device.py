@@ -124,7 +124,11 @@ class FakeGpu(TorchDispatchMode):
         # Left real, a small tensor would be taken for a constant and really sent to a GPU.
         args, kwargs = tree_map_only(torch.Tensor, self._as_fake, (args, kwargs))
         with self._fakes:
-            result = operation(*args, **kwargs)
+            if name == "_grouped_mm":  # A GPU takes any dtype, but torch's shape rule only this.
+                rows, weights, *others = args
+                result = operation(rows.bfloat16(), weights.bfloat16(), *others, **kwargs).to(rows)
+            else:
+                result = operation(*args, **kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.is_cuda:
                 self._allocate(tensor.untyped_storage())

@@ -24,7 +24,7 @@ from gpu.stages import Trial  # noqa: E402
 def trial(tmp_path_factory):
     shape = TINY | {"num_hidden_layers": 1, "max_position_embeddings": 40960}
     folders = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("results")
-    return Trial(shape, *folders, repeats=1, copies=3)
+    return Trial(shape, *folders, repeats=1, copies=3, kv_cache_mb=6)
 
 
 def run(stage, trial):

@@ -12,6 +12,8 @@ from support.names import SMOL, S, words
 from support.oracle import oracle
 from support.servers import is_gone, ranks_under, serving, wait_until
 
+pytestmark = pytest.mark.slow(("embedded", 3))
+
 SETUPS = [("embedded", 3), ("djl-rolling", 2)]
 FEW = {"max_new_tokens": 6}
 
@@ -43,7 +45,6 @@ def test_all_ranks_go_on_from_one_unseeded_draw(sharded):
     assert result["generated_text"] == again["generated_text"]
 
 
-@pytest.mark.slow(("embedded", 3))
 def test_a_one_token_prompt_around_one_past_1024_tokens(sharded):
     for prompt in ("Hello", words(1200), "Hello"):
         result = sharded.post(ask(prompt, max_new_tokens=3)).json()

@@ -19,6 +19,7 @@ calls_for = cache(make_calls)
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.slow("djl-dynamic")
 def test_every_answer_is_the_one_that_transformers_gives_alone(tiny, host):
     outcome = soak(host, tiny(), calls_for(tiny(), NUM_CALLS), NUM_CALLS)
     assert outcome.faults == []

@@ -218,6 +218,7 @@ def test_an_exported_program_really_takes_one_shape(folder, tmp_path):
         carpool.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_compile_command_on_a_real_embedding_model(tmp_path):
     command = [*CARPOOL, "compile", "--model", MINI, "--set", "shapes=4x32", "-o", tmp_path / "out"]
     subprocess.run(command, check=True)

@@ -39,14 +39,16 @@ def fit(
     """Returns the settings with the degree, and with the back end if that is vLLM."""
     if _UNSUPPORTED_TYPE.match(instance_type):
         raise SetupError(f"the LMI image is for x86 and NVIDIA GPUs, so not for {instance_type}")
-    config = Checkpoint.find(settings, only_json=True).config()
+    checkpoint = Checkpoint.find(settings, only_json=True)
+    config = checkpoint.config()
     instance = next((each for each in INSTANCES if each.name == instance_type), None)
     generates = task in GENERATED_TEXT_KEYS
     degree = stated if isinstance(stated, int) and generates else 1
     asked = replace(settings, task=task, tensor_parallel_degree=degree)
     with as_load_error(f"cannot size {settings.model_id}"):
         if instance and generates and not is_unknown_to_transformers(config):
-            placed = _place_on_gpus(config, asked, instance, stated, has_module)
+            footprint = Footprint(config, asked, bool(checkpoint.adapter))
+            placed = _place_on_gpus(footprint, asked, instance, stated, has_module)
             choice, degree = placed.choice, placed.degree
         else:
             choice = _choose_unplaced(config, asked, instance_type, has_module)
@@ -57,14 +59,14 @@ def fit(
 
 
 def _place_on_gpus(
-    config: Any,
+    footprint: Footprint,
     settings: Settings,
     instance: Instance,
     stated: StatedDegree,
     has_module: Callable[[str], bool],
 ) -> Placement:
-    length = request_length(config, settings)
-    planner = Planner(Footprint(config, settings), settings, length, has_module)
+    length = request_length(footprint.config, settings)
+    planner = Planner(footprint, settings, length, has_module)
     placed = planner.place(instance, stated)
     if not placed.fits:
         fitting = [each for each in INSTANCES if planner.place(each).fits]

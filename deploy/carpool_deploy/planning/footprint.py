@@ -10,12 +10,15 @@ import torch
 from accelerate import init_empty_weights
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel
 
+from carpool.kernels.formats import GROUP
 from carpool.models import architecture, quantised
+from carpool.models.placement import keeps_float32_layers
 from carpool.runner.memory import PassLimits
 from carpool.settings import Settings
 
-# The costliest kind of sampling holds the logits, a sorted copy, its indexes and the noise.
-_SAMPLING_BYTES_PER_LOGIT = 64
+# For each logit. vLLM's sampler also holds a sorted copy, its indexes and the noise.
+_SAMPLING_BYTES = {"vllm": 64, "carpool": 16}
+_INT8_BYTES = 1 + 4 / GROUP
 _ATTENTION_NAMES = ("attn", "attention")
 _KV_PROJECTION = re.compile(r"\.[kv]_proj\.")
 _LAYERS_WITHOUT_KV = ("linear_attention", "mamba", "conv")
@@ -40,12 +43,17 @@ class _Matrices(NamedTuple):
 class Footprint:
     """A generating model's parameter counts, from which its memory at any degree follows."""
 
-    def __init__(self, config: Any, settings: Settings) -> None:
+    def __init__(self, config: Any, settings: Settings, has_adapter: bool = False) -> None:
         self.config = config
         self._text = config.get_text_config(decoder=True)
         model = _text_skeleton(config, settings)
         self._matrices = _count_matrices(model, quantised.description(config))
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._is_rounded_by_layer = (
+            settings.quantize == "int8"
+            and not (has_adapter or quantised.method(config) or keeps_float32_layers(model))
+            and all(parameter.ndim <= 2 for parameter in model.parameters())
+        )
         embedding = model.get_input_embeddings().weight
         self._embedding: int = embedding.numel()
         if head := model.get_output_embeddings():
@@ -66,6 +74,9 @@ class Footprint:
 
         `is_widened` says that transformers turns the quantised weights into `dtype` at load.
         """
+        if self._is_rounded_by_layer and degree == 1:  # Even a tied head gets a rounded copy.
+            rounded = (self._matrices.total() + self._embedding) * _INT8_BYTES
+            return int(rounded + (self._others + self._embedding) * dtype.itemsize)
         heads = architecture.kv_heads(self.config)
         attention = math.ceil(heads / degree) / heads
         shares = {"kv": attention, "attention": attention, "feed_forward": 1 / degree}
@@ -99,12 +110,12 @@ class Footprint:
         layers = text.num_hidden_layers - sum(kind in _LAYERS_WITHOUT_KV for kind in kinds)
         return int(per_layer * max(1, math.ceil(layers / stages)))
 
-    def pass_bytes(self, dtype: torch.dtype, degree: int, limits: PassLimits) -> int:
+    def pass_bytes(self, dtype: torch.dtype, degree: int, limits: PassLimits, backend: str) -> int:
         """An estimate of what loading measures: a full pass's activations and its sampling."""
         text = self._text
         inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         per_token = (6 * text.hidden_size + 3 * inner // degree) * dtype.itemsize
-        sampling = limits.rows * text.vocab_size * _SAMPLING_BYTES_PER_LOGIT
+        sampling = limits.rows * text.vocab_size * _SAMPLING_BYTES[backend]
         return int(limits.tokens * per_token + sampling)
 
     def _matrix_bytes(

@@ -193,7 +193,9 @@ class Planner:
         weights = footprint.weight_bytes(dtype, degree, is_widened)
         free = instance.gpu_bytes - _CUDA_CONTEXT_BYTES - weights
         spare = (
-            free - memory.margin(free, on_gpu=True) - footprint.pass_bytes(dtype, degree, limits)
+            free
+            - memory.margin(free, on_gpu=True)
+            - footprint.pass_bytes(dtype, degree, limits, "carpool")
         )
         return _Memory(weights, spare, footprint.kv_bytes_per_token(dtype, degree), limits.rows)
 
@@ -208,7 +210,7 @@ class Planner:
         stages, quantize = self._stages("vllm"), settings.quantize or options.get("quantization")
         weights = footprint.vllm_weight_bytes(dtype, degree, stages, quantize)
         share = float(options.get("gpu_memory_utilization", _VLLM_MEMORY_SHARE))
-        working = _CUDA_CONTEXT_BYTES + footprint.pass_bytes(dtype, degree, limits)
+        working = _CUDA_CONTEXT_BYTES + footprint.pass_bytes(dtype, degree, limits, "vllm")
         has_fp8_kv = options.get("kv_cache_dtype", "").startswith("fp8")
         kv_dtype = torch.float8_e4m3fn if has_fp8_kv else dtype
         return _Memory(

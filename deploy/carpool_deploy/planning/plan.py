@@ -28,11 +28,12 @@ DEFAULT_LENGTH = 2048
 def make_plan(
     settings: Settings, length: int | None, has_module: Callable[[str], bool] | None = None
 ) -> dict[str, Any]:
-    config = Checkpoint.find(settings, only_json=True).config()
+    checkpoint = Checkpoint.find(settings, only_json=True)
+    config = checkpoint.config()
     length = request_length(config, settings, length)
     settings = replace(settings, task=GENERATION)
     with as_load_error(f"cannot plan for {settings.model_id}"):
-        footprint = Footprint(config, settings)
+        footprint = Footprint(config, settings, bool(checkpoint.adapter))
         planner = Planner(footprint, settings, length, has_module or on_endpoint(""))
         instances = [asdict(planner.place(instance)) for instance in INSTANCES]
     return {

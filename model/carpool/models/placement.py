@@ -24,7 +24,7 @@ def load_on_device(
     if device.type == "cuda" and not checkpoint.adapter and not quantised.method(config):
         skeleton = architecture.skeleton(config, dtype, settings)
         is_rebuilt = settings.quantize or (settings.lean_layers and not decoder.why_not(skeleton))
-        if is_rebuilt and not _keeps_float32_layers(skeleton):
+        if is_rebuilt and not keeps_float32_layers(skeleton):
             model = load_mapped(checkpoint, skeleton, device)
             if settings.quantize:
                 _leave_linears_on_host(model, device, dtype)
@@ -58,7 +58,7 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(sizes) + sum(parameter.nbytes for parameter in model.parameters())
 
 
-def _keeps_float32_layers(model: Any) -> bool:
+def keeps_float32_layers(model: Any) -> bool:
     """Only transformers' own loader knows which those are."""
     return bool(model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict)
 

@@ -26,6 +26,7 @@ class Trial:
     results: Path
     repeats: int = 20
     copies: int = 1000
+    kv_cache_mb: int | None = None
 
     def checkpoint(self, name="llama", model_type="llama", dtype=torch.bfloat16, **shape):
         """Writing it takes a while, so later stages use the same one."""
@@ -41,7 +42,7 @@ class Trial:
         folder = self.checkpoint()
         gc.collect()
         torch.cuda.empty_cache()
-        return load_engine(folder, speculation=False, **settings)
+        return load_engine(folder, speculation=False, kv_cache_mb=self.kv_cache_mb, **settings)
 
     def prompts(self, count, length, seed=0):
         choose = random.Random(f"{count} {length} {seed}").choices

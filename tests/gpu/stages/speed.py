@@ -130,7 +130,7 @@ def _distinct_answers(trial, engine):
         for _ in range(chance.choice([0, 0, 1, 3])):
             engine.step()
     finish(engine, copies + others)
-    return len({tuple(job.answers[0].tokens) for job in copies})
+    return len({repr(job.answers[0].tokens) for job in copies})
 
 
 def _memory_bandwidth(trial):
