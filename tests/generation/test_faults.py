@@ -100,7 +100,7 @@ def test_only_an_input_that_cannot_fit_alone_fails(tiny, path):
 def test_nan_stays_with_its_input_even_after_its_blocks_are_reused(tiny):
     service = load_service(tiny(), kv_cache_mb=0.05)
     with torch.inference_mode():
-        service.engine.runner.model.forward.embed.weight[POISON] = math.nan
+        service.engine.runner.model.forward.decoder.embed.weight[POISON] = math.nan
     prefix = "a shared start of two whole blocks"
     poisoned = [*oracle(tiny()).encode(prefix), POISON]
     ((bad, good),) = answers(service, ask([poisoned, "good"]))
@@ -113,7 +113,7 @@ def test_nan_that_has_leaked_into_a_shared_prefix_fails_only_its_own_input(tiny)
     """torch's attention multiplies masked values by zero, so a NaN reaches earlier tokens too."""
     service = load_service(tiny(), native_kernels=False)
     with torch.inference_mode():
-        service.engine.runner.model.forward.embed.weight[POISON] = math.nan
+        service.engine.runner.model.forward.decoder.embed.weight[POISON] = math.nan
     prefix = "a shared start of two whole blocks"
     ((bad, good),) = answers(service, ask([[*oracle(tiny()).encode(prefix), POISON], prefix]))
     assert (bad["code"], [good]) == (500, alone(tiny, [prefix]))
@@ -130,7 +130,7 @@ def test_a_bad_input_costs_the_others_no_kv_and_no_cached_prefix(tiny, fault):
     service = load_service(tiny(), speculation=False)
     sabotage(service, raise_on_poison)
     with torch.inference_mode():
-        service.engine.runner.model.forward.embed.weight[POISON] = math.nan
+        service.engine.runner.model.forward.decoder.embed.weight[POISON] = math.nan
     prefix = "a shared start of two whole blocks"
     answers(service, ask(prefix))
     running = submit(service, ask("running"))

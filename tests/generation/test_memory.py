@@ -3,7 +3,6 @@ import logging
 
 import pytest
 import torch
-from gpu.benchmark import LLAMA_2_7B
 from transformers import AutoConfig
 
 import carpool
@@ -16,6 +15,15 @@ from carpool_deploy.planning.plan import make_plan, show
 from support import commands, tiny_models
 from support.in_process import load_service, shared_service
 from support.names import GPT2, SMOL, T5
+
+LLAMA_2_7B = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+}
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ from functools import cache
 from itertools import pairwise
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from carpool.attention import work_list
 from carpool.attention.base import AttentionOptions
@@ -43,6 +45,16 @@ def setUpModule():
         unittest.enterModuleContext(patch.object(cuda_graphs, "capturer", tape.capturer))
         # The interpreter is slow, and with this a short context is split too.
         unittest.enterModuleContext(patch.object(work_list, "SPLIT", 32))
+        unittest.enterModuleContext(patch.object(InterpreterBuilder, "create_dot", dot_in_order))
+
+
+def dot_in_order(builder, left, right, sums, *precision):
+    """A GPU computes every output of a `tl.dot` alike.
+
+    The interpreter calls BLAS, which on some CPUs rounds a row by its place in the tile.
+    """
+    factors = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (left, right))
+    return TensorHandle(np.einsum("ik,kj->ij", *factors) + sums.data, sums.dtype.scalar)
 
 
 @cache

@@ -11,7 +11,7 @@ from support.names import ROOT
 from support.needs import require
 from support.servers import engine_jars
 
-NOT_ON_A_BARE_MACHINE = ("accelerate", "llguidance", "peft", "prometheus_client", "psutil")
+NOT_ON_A_BARE_MACHINE = ("llguidance", "peft", "prometheus_client", "psutil")
 NOT_ON_A_BARE_MACHINE += ("pydantic", "pydantic_core", "pytest")
 TRIAL = "from gpu import check, checkpoints, stages; import pathlib; here = pathlib.Path();"
 TRIAL += "trial = stages.Trial(checkpoints.TINY, here, here);"
