@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         if item.path.parent.name == "hosts" and "server" not in item.fixturenames:
             return config.getoption("--backend") == "carpool"
-        if is_quick_on_vllm and "server" in item.fixturenames and "djl-dynamic" in item.name:
+        if is_quick_on_vllm and "server" in item.fixturenames and "djl-rolling" not in item.name:
             return False
         marker = item.get_closest_marker("only_on")
         return not marker or item.callspec.params["server"] in marker.args
