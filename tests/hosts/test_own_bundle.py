@@ -82,7 +82,7 @@ def test_a_summary_and_djl_metrics_reach_the_log(own):
 
     wait_until(summarised)
     if own.host != "embedded":
-        wait_until(lambda: "CarpoolBatchInputs.Count:" in own.log)
+        wait_until(lambda: "CarpoolBatchInputs.Count:" in own.metric_log)
 
 
 def test_ctrl_c_in_mid_request_leaves_no_process(own):

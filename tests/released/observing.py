@@ -225,11 +225,11 @@ def djl_metrics(server, request):
 
     def is_logged():
         reply_to(server, request)
-        return "CarpoolInputs." in server.log
+        return "CarpoolInputs." in server.metric_log
 
     wait_until(is_logged)
     reply_to(server, request)  # By its end the last of the figures has been written.
-    return dict(re.findall(r"(Carpool\w+)\.(\w+):", server.log))
+    return dict(re.findall(r"(Carpool\w+)\.(\w+):", server.metric_log))
 
 
 def rows_of(path):

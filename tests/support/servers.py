@@ -90,6 +90,13 @@ class Server:
         return Path(self._log.name).read_text(errors="replace")
 
     @property
+    def metric_log(self):
+        """DJL's engine alone logs metrics with the rest. The full server has a file for them."""
+        (djl,) = psutil.Process(self.process.pid).children()
+        file = Path(djl.cwd(), "logs/model_metric.log")
+        return file.read_text() if file.exists() else self.log
+
+    @property
     def shares_status(self):
         """A dynamic batch has one status for all its requests."""
         return self.host == "djl-dynamic"
