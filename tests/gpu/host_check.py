@@ -1,10 +1,12 @@
 """`make host-check`: whether the host keeps a device busy, through DJL and `handle()`."""
 
 import json
+import operator
 import os
 import random
 import selectors
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -54,8 +56,8 @@ def _stream_until(report, server, rows):
                 stream.fileobj.recv(2**20)
 
 
-def penalty_cost(rows=32, context=3000, turns=5, steps=20):
-    """A tiny model's step with `repetition_penalty`, over one without. Each is its best turn."""
+def penalty_cost(rows=32, context=3000, turns=25, steps=20):
+    """A tiny model's step with `repetition_penalty`, over one without: the turns' median."""
     with tempfile.TemporaryDirectory() as folder:
         save("llama", folder, max_position_embeddings=4096, vocab_size=32_000)
         service = load_service(folder, speculation=False, dtype="float32")
@@ -72,7 +74,7 @@ def penalty_cost(rows=32, context=3000, turns=5, steps=20):
             service.step()
         seconds[penalty].append(time.perf_counter() - started)
         finish(service)
-    return min(seconds[1.3]) / min(seconds[1.0])
+    return statistics.median(map(operator.truediv, seconds[1.3], seconds[1.0]))
 
 
 def main():

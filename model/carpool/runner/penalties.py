@@ -18,27 +18,58 @@ class SeenTokens:
     """The rows' prompts and answers on the device, for the penalties that count them."""
 
     def __init__(self) -> None:
-        self._table: DeviceTable | None = None
+        self._prompts, self._answers = _TokenLists(), _TokenLists()
 
     def locate(self, scores: Tensor, rows: dict[int, Penalties]) -> tuple[Tensor, Tensor, int]:
-        """Returns each token's place in the flattened scores, and the number of its list.
+        """Returns each token's place in the flattened scores, and which of `rows` it belongs to.
 
-        The lists are the rows' answers and then their prompts. The third result is how many of
-        the tokens are in answers.
+        The answers' tokens come first, and the third result is how many they are.
         """
         prompts, answers, answer_lengths, *_ = zip(*rows.values(), strict=True)
-        lists, lengths = [*answers, *prompts], np.array([*answer_lengths, *map(len, prompts)])
+        offsets = [row * scores.shape[1] for row in rows]
+        in_answers = self._answers.locate(answers, answer_lengths, offsets, scores.device)
+        in_prompts = self._prompts.locate(prompts, [*map(len, prompts)], offsets, scores.device)
+        index, owner = map(torch.cat, zip(in_answers, in_prompts, strict=True))
+        return index, owner, sum(answer_lengths)
+
+
+class _TokenLists:
+    """Lists of tokens on the device. Their places are kept for as long as nothing changes."""
+
+    def __init__(self) -> None:
+        self._table: DeviceTable | None = None
+        self._key: object = None
+        self._located: tuple[Tensor, Tensor]
+
+    def locate(
+        self,
+        lists: Sequence[list[int]],
+        lengths: Sequence[int],
+        offsets: list[int],
+        device: torch.device,
+    ) -> tuple[Tensor, Tensor]:
+        # The table holds the lists, so their ids are not reused.
+        key = [*map(id, lists)], lengths, offsets
+        if key != self._key:
+            self._key = None
+            self._located = self._gather([*lists], np.array(lengths), offsets, device)
+            self._key = key
+        return self._located
+
+    def _gather(
+        self, lists: list[list[int]], lengths: np.ndarray, offsets: list[int], device: torch.device
+    ) -> tuple[Tensor, Tensor]:
         if not self._table or not self._table.fits(lists):  # It leaves room to grow.
             width = max(map(len, lists)) * 5 // 4 + 256
-            self._table = DeviceTable(len(lists) * 5 // 4 + 8, width, scores.device)
+            self._table = DeviceTable(len(lists) * 5 // 4 + 8, width, device)
         starts = np.array(self._table.update(lists)) * self._table.values.shape[1]
-        offsets, total = np.array(list(rows) * 2) * scores.shape[1], int(lengths.sum())
         columns = np.stack([lengths, starts - (lengths.cumsum() - lengths), offsets])
-        counts, shifts, row_offsets = upload(columns, scores.device)
+        counts, shifts, row_offsets = upload(columns, device)
+        total = int(lengths.sum())
         owner = torch.repeat_interleave(counts, output_size=total)
-        places = shifts.index_select(0, owner).add_(torch.arange(total, device=scores.device))
+        places = shifts.index_select(0, owner).add_(torch.arange(total, device=device))
         tokens = self._table.values.view(-1).index_select(0, places)
-        return row_offsets.index_select(0, owner).add_(tokens), owner, sum(answer_lengths)
+        return row_offsets.index_select(0, owner).add_(tokens), owner
 
 
 def apply_penalties(scores: Tensor, sampling: list[SamplingMetadata], seen: SeenTokens) -> None:
@@ -50,10 +81,12 @@ def apply_penalties(scores: Tensor, sampling: list[SamplingMetadata], seen: Seen
     flat = scores.view(-1)
     if penalised := {row: own.penalties for row, own in enumerate(sampling) if own.penalties}:
         index, owner, in_answers = seen.locate(scores, penalised)
-        amounts = np.array([own[3:] for own in penalised.values()] * 2, np.float64)
+        amounts = np.array([own[3:] for own in penalised.values()], np.float64)
         repetition, presence, frequency = upload(amounts, device).unbind(1)
         before, factor = flat.index_select(0, index), repetition.float().index_select(0, owner)
-        flat.scatter_(0, index, torch.where(before < 0, before * factor, before / factor))
+        # One of the two terms is zero. On a CPU, `torch.where` takes five times as long.
+        lowered = before.clamp(max=0).mul_(factor).add_(before.clamp_(min=0).div_(factor))
+        flat.scatter_(0, index, lowered)
     _add_biases(scores, sampling)
     if penalised and amounts[:, 1:].any():
         index, owner = index[:in_answers], owner[:in_answers]
