@@ -47,7 +47,7 @@ test: .venv/.all
 test-all: .venv/.all
 	$(BIN)/pytest $(PARALLEL) --slow $(ARGS)
 	$(MAKE) test-vllm ARGS=--slow
-	$(MAKE) test-vllm VLLM=newest
+	$(MAKE) test-vllm VLLM=newest ARGS=--slow
 
 # The vllm back end, on the LMI image's series of vLLM, or with VLLM=newest on the newest.
 test-vllm: .venv-vllm-$(VLLM)/.installed

@@ -166,7 +166,7 @@ def test_a_prefix_is_reused_only_under_the_same_salt(service):
         finish(service)
         return request.jobs[0].cached_tokens
 
-    assert [reused("a"), reused("a"), reused("b")] == [0, 48, 0]
+    assert [reused("a"), reused("a"), reused("b")] == [0, 32, 0]
 
 
 def test_a_deadline_ends_an_answer_with_what_it_has(service):

@@ -5,8 +5,8 @@ import psutil
 from support import tiny_models
 from support.servers import is_gone
 
-# Compiling would take minutes. Blocks of 16 tokens are what Carpool's own engine has.
-QUICK = {"backend": "vllm", "enforce_eager": True, "block_size": 16}
+# Compiling would take minutes. A short prompt must fill a block, and 32 tokens is the least.
+QUICK = {"backend": "vllm", "enforce_eager": True, "block_size": 32}
 QUICK |= {"kv_cache_mb": 512, "max_batch_tokens": 512}
 HTTP_SUITE = [
     f"test_{name}.py"
