@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import carpool
-from carpool.backends.vllm.parameters import REFUSALS
+from carpool.backends.vllm import parameters as vllm_parameters
 from support.in_process import answers, ask, finish, load_service, submit
 from support.on_vllm import QUICK, vllm_processes
 from support.oracle import oracle, token_ids
@@ -25,6 +25,7 @@ REFUSED = [
     {"do_sample": True, "typical_p": 0.5},
     {"min_p": 0.1, "top_p": 0.5},
     {"temperature": 0.001},
+    {"temperature": 2.01},
     {"eos_token_id": list(range(129)), "min_new_tokens": 2},
 ]
 
@@ -59,7 +60,7 @@ def test_all_at_once_each_as_alone_or_refused(model, folder):
 
 def test_each_refusal_names_the_back_end_and_costs_only_its_input(model, folder):
     *refused, good = model.generate([PROMPT] * (len(REFUSED) + 1), [*REFUSED, {}])
-    for result, refusal in zip(refused, REFUSALS, strict=False):
+    for result, refusal in zip(refused, vllm_parameters.REFUSALS, strict=False):
         assert result["code"] == 400
         assert f"vllm back end cannot honour {refusal.what.replace('`', '')}" in result["error"]
     assert good["generated_text"] == oracle(folder).text(PROMPT)
@@ -82,6 +83,15 @@ def test_a_bad_input_never_reaches_vllm(service, model, monkeypatch, prompt, par
         model.generate(prompt, **parameters)
 
 
+def test_what_vllm_itself_refuses_is_a_400(model, folder, monkeypatch):
+    usual = vllm_parameters.sampling_arguments
+    with monkeypatch.context() as patch:
+        patch.setattr(vllm_parameters, "sampling_arguments", lambda p: usual(p) | {"top_p": 7})
+        with pytest.raises(carpool.BadRequest, match="vllm back end refuses this input: top_p"):
+            model.generate(PROMPT)
+    assert model.generate(PROMPT)["generated_text"] == oracle(folder).text(PROMPT)
+
+
 def test_the_last_position_of_the_context_is_used(model, folder):
     result = model.generate("x" * 252, details=True)
     assert token_ids(result) == oracle(folder).ids("x" * 252, max_new_tokens=4)
@@ -100,7 +110,7 @@ def test_presence_and_frequency_penalties_and_a_bias(model, folder):
 
 
 def test_log_probabilities_are_the_models_own(model, folder):
-    options = {"max_new_tokens": 1, "top_n_tokens": 3, "temperature": 5, "repetition_penalty": 2}
+    options = {"max_new_tokens": 1, "top_n_tokens": 3, "temperature": 2, "repetition_penalty": 2}
     details = model.generate(PROMPT, details=True, **options)["details"]
     expected = next_logits(folder, oracle(folder).encode(PROMPT)).log_softmax(dim=0)
     (token,), (likeliest,) = details["tokens"], details["top_tokens"]
@@ -110,7 +120,7 @@ def test_log_probabilities_are_the_models_own(model, folder):
 
 def test_top_k_is_50_unless_turned_off(model):
     def first_tokens(**parameters):
-        options = {"max_new_tokens": 1, "details": True, "temperature": 50} | parameters
+        options = {"max_new_tokens": 1, "details": True, "temperature": 2} | parameters
         return {token_ids(result)[0] for result in model.generate([PROMPT] * 200, **options)}
 
     assert 30 < len(first_tokens()) <= 50 < len(first_tokens(top_k=0))
@@ -144,7 +154,7 @@ def test_the_models_end_token_ends_nothing_if_the_caller_names_another(model):
 def test_constrained_and_free_rows_share_a_batch(model, folder):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Köln"]}}}
     schema |= {"required": ["city"], "additionalProperties": False}
-    choices, sampled = ["yes", 'a "quoted" no', "größer|.*"], {"temperature": 5, "n": 4}
+    choices, sampled = ["yes", 'a "quoted" no', "größer|.*"], {"temperature": 2, "n": 4}
     as_json, dates, chosen, free = model.generate(
         [PROMPT] * 4,
         [

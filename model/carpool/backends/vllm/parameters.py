@@ -13,6 +13,8 @@ from carpool.plans.sampling import SamplingFilters
 
 # vLLM raises a lower temperature to this.
 _LEAST_TEMPERATURE = 0.01
+# vLLM 0.32 refuses a higher one. The limit holds on every version, so an upgrade breaks no caller.
+_MOST_TEMPERATURE = 2
 # vLLM's newer model runner checks these two only on the device's side, and dies past them.
 _MOST_BIASES = 1024
 _MOST_BANNED_ENDINGS = 128
@@ -65,6 +67,11 @@ REFUSALS = (
         f"sampling at a `temperature` below {_LEAST_TEMPERATURE}",
         "send 0 for greedy search",
         lambda p: 0 < _filters(p.merged).temperature < _LEAST_TEMPERATURE,
+    ),
+    Refusal(
+        f"sampling at a `temperature` above {_MOST_TEMPERATURE}",
+        "send a lower one",
+        lambda p: _filters(p.merged).temperature > _MOST_TEMPERATURE,
     ),
     Refusal(
         f"a least length with over {_MOST_BANNED_ENDINGS} end tokens",

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 from vllm import SamplingParams, __version__
+from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.usage.usage_lib import UsageContext
@@ -200,7 +201,7 @@ def _load_cause(error: Exception) -> str:
 def _as_carpool_error(error: Exception) -> CarpoolError:
     if isinstance(error, CarpoolError):
         return error
-    if isinstance(error, ValueError):
+    if isinstance(error, ValueError | VLLMValidationError):
         return BadRequest(f"the vllm back end refuses this input: {first_line(error)}")
     log.error("An input failed", exc_info=error)
     return CarpoolError(f"vLLM raised {type(error).__name__}; see the server's log")
