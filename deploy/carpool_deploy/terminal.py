@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+# A child's progress goes here. A notebook's `sys.stderr` has no descriptor to give it.
+STDERR_DESCRIPTOR = 2
 # These are the C0 and C1 control characters, other than tab and newline.
 _CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -15,9 +15,9 @@ from carpool_deploy.bench.report import Figures
 from carpool_deploy.bench.timing import bench_settings, timed
 from carpool_deploy.bench.workloads import Contender, Item, Workload
 from carpool_deploy.local_server import LocalServer
+from carpool_deploy.terminal import STDERR_DESCRIPTOR
 
 _BARE = "bare_vllm"
-_STDERR = 2  # A notebook's `sys.stderr` has no descriptor to give a child.
 _SHARED_SETTINGS = {"backend", "dtype", "kv_cache_mb", "model_id", "speculation"}
 
 
@@ -33,7 +33,7 @@ def measure(overrides: dict[str, object], workloads: list[Workload], runs: int) 
         ours: dict[str, Contender] = {"in_process": partial(_generate, service)}
         if shutil.which("djl-serving"):
             flags = [f"--set={key}={value}" for key, value in settings.changed().items()]
-            server = stack.enter_context(LocalServer("--djl", *flags, output=_STDERR))
+            server = stack.enter_context(LocalServer("--djl", *flags, output=STDERR_DESCRIPTOR))
             ours["through_djl"] = over_http.contender(server.url)
         entry = Entry("vllm", settings.dtype)
         (peer,) = stack.enter_context(start_peers(checkpoint.location, [entry]))

@@ -51,7 +51,7 @@ class _TokenLists:
         # The table holds the lists, so their ids are not reused.
         key = [*map(id, lists)], lengths, offsets
         if key != self._key:
-            self._key = None
+            self._key = None  # If gathering fails, the table may have let go of the old lists.
             self._located = self._gather([*lists], np.array(lengths), offsets, device)
             self._key = key
         return self._located

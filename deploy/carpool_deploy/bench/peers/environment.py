@@ -9,7 +9,7 @@ from pathlib import Path
 
 from carpool.errors import SetupError
 from carpool.platform.cache import cache_folder
-from carpool_deploy.terminal import say
+from carpool_deploy.terminal import STDERR_DESCRIPTOR, say
 
 # They are installed without their dependencies, which leaves OpenVINO's telemetry out.
 PACKAGES = {
@@ -72,5 +72,5 @@ def install_exporter() -> Path:
 
 def _pip(python: Path, *arguments: str) -> None:
     command = [str(python), "-I", "-m", "pip", "--quiet", *arguments]
-    if subprocess.run(command, stdout=sys.stderr).returncode:
+    if subprocess.run(command, stdout=STDERR_DESCRIPTOR).returncode:
         raise SetupError("the peers could not be installed; pip's reason is above")

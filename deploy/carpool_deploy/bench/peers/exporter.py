@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from transformers.utils import cached_file
 
 from carpool.errors import SetupError
 from carpool_deploy.bench.peers import environment
-from carpool_deploy.terminal import say
+from carpool_deploy.terminal import STDERR_DESCRIPTOR, say
 
 _SCRIPT = Path(__file__).with_name("openvino_export.py")
 
@@ -28,7 +27,7 @@ def exported(checkpoint: str) -> Path:
         whole = Path(scratch, "whole")  # The folder appears only once it is complete.
         command = [str(python), "-I", str(_SCRIPT), checkpoint, str(whole)]
         no_telemetry = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-        if subprocess.run(command, stdout=sys.stderr, env=no_telemetry).returncode:
+        if subprocess.run(command, stdout=STDERR_DESCRIPTOR, env=no_telemetry).returncode:
             raise SetupError("the model could not be exported for OpenVINO; the reason is above")
         whole.rename(folder)
     return folder

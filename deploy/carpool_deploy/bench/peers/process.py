@@ -20,6 +20,7 @@ from carpool.settings import Settings
 from carpool_deploy.bench.peers import environment, exporter
 from carpool_deploy.bench.peers.driver import Options
 from carpool_deploy.bench.workloads import Item
+from carpool_deploy.terminal import STDERR_DESCRIPTOR
 
 
 class Entry(NamedTuple):
@@ -96,7 +97,7 @@ def start_peers(checkpoint: str, entries: Sequence[Entry]) -> Iterator[list[Peer
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         Path(folder, "checkpoint").write_text(checkpoint)
         convert = [str(python), "-m", "carpool_deploy.bench.peers.convert", checkpoint, folder]
-        if engines and subprocess.run([*convert, *engines], stdout=sys.stderr).returncode:
+        if engines and subprocess.run([*convert, *engines], stdout=STDERR_DESCRIPTOR).returncode:
             raise SetupError("the model could not be converted for the peers; the reason is above")
         if any(entry.needs_export for entry in entries):
             Path(folder, "openvino").symlink_to(exporter.exported(checkpoint))
